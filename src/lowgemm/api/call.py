@@ -1,0 +1,154 @@
+"""The arguments of one multiplication: converting them to arrays, and checking them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowgemm.api.operands import Shape, batch_shape, check_operand, default_type, result_shape
+from lowgemm.api.packed import Packed
+from lowgemm.model.numbers import as_array, as_dtype, integers, one_of
+from lowgemm.model.problem import Array, DType
+from lowgemm.model.stages import Stage
+from lowgemm.selection import registry
+
+_INT64 = range(-(2**63), 2**63)
+
+
+class Call(NamedTuple):
+    """In the order that the native entry takes them."""
+
+    a: Any
+    b: Any
+    out: Any = None
+    a_zero: Any = 0
+    b_zero: Any = 0
+    bias: Any = None
+    output: Any = None
+    dtype: Any = None
+    overflow: Any = "raise"
+    accumulate: Any = False
+    kernel: Any = None
+
+    def converted(self) -> Call:
+        """With tensors, lists and subclasses as plain arrays. Nothing else is checked."""
+        a, b, out, *parameters = self[:6]
+        names = ("a_zero", "b_zero", "bias")
+        return Call(
+            as_array("a", a),
+            b if isinstance(b, Packed) else as_array("b", b),
+            None if out is None else _as_destination(out),
+            *(as_array(n, x) if hasattr(x, "__dlpack__") else x for n, x in zip(names, parameters, strict=True)),
+            *self[6:],
+        )
+
+    def checked(self) -> Call:
+        """A converted call with its parameters in canonical form, or else the error in it."""
+        a, b = self.a, self.b
+        check_operand("a", a)
+        check_operand("b", b)
+        shape, batch = self.shape, batch_shape(a.shape, b.shape)
+        one_of("overflow", self.overflow, ("raise", "wrap"))
+        registry.checked(self.kernel)
+        if not isinstance(self.accumulate, int | np.bool_):
+            raise TypeError(f"accumulate must be True or False, got {self.accumulate!r}")
+        if self.output is not None:
+            _check_stage(self.output, shape)
+        if self.accumulate and (self.out is None or self.output is not None):
+            raise ValueError("accumulate=True needs out= to add to, and takes no output stage")
+        if self.out is not None and self.out.shape != shape:
+            raise ValueError(f"out has shape {self.out.shape}, but the result has shape {shape}")
+        self._check_result_type()
+        return self._replace(
+            a_zero=_zero_point("a_zero", self.a_zero, (*batch, *a.shape[-2:]), -1),
+            b_zero=_zero_point("b_zero", self.b_zero, (*batch, *b.shape[-2:]), -min(b.ndim, 2)),
+            bias=None if self.bias is None else _bias(self.bias, shape),
+        )
+
+    @property
+    def shape(self) -> Shape:
+        return result_shape(self.a.shape, self.b.shape)
+
+    @property
+    def result_type(self) -> DType:
+        return next(iter(self._stated_types().values()), default_type(self.a.dtype, self.b.dtype))
+
+    def _stated_types(self) -> dict[str, DType]:
+        stated = {
+            "the output stage": getattr(self.output, "dtype", None),
+            "out": getattr(self.out, "dtype", None),
+            "dtype": self.dtype,
+        }
+        return {n: as_dtype(n, x).newbyteorder("=") for n, x in stated.items() if x is not None}
+
+    def _check_result_type(self) -> None:
+        stated = self._stated_types()
+        if len(set(stated.values())) > 1:
+            raise TypeError("the result types disagree: " + ", ".join(f"{n} has {x}" for n, x in stated.items()))
+        if self.output is None and self.result_type.kind not in "iu":
+            raise TypeError(
+                f"{next(iter(stated))} has type {self.result_type}, but a product of integers is an "
+                "integer; for floats pass output=Dequantize(scale)"
+            )
+
+
+def _as_destination(out: Any) -> Array:
+    if not hasattr(out, "__dlpack__"):
+        raise TypeError(f"out must be an array or a tensor, got {type(out).__name__}")
+    array = np.asarray(out) if isinstance(out, np.ndarray) else as_array("out", out)
+    if not array.flags.writeable:
+        raise ValueError(f"out is read-only (shape {array.shape}, type {array.dtype})")
+    return array
+
+
+def _check_broadcast(name: str, shape: Shape, against: str, target: Shape) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        hint = "; for one value a row, use [:, None]" if shape == target[-2:-1] else ""
+        raise ValueError(f"{name} of shape {shape} does not broadcast to {against}, {target}{hint}")
+
+
+def _check_stage(stage: Any, shape: Shape) -> None:
+    if not isinstance(stage, Stage):
+        raise TypeError(f"output must be a stage such as Requantize or Dequantize, got {stage!r}")
+    for name, values in stage.parameters.items():
+        _check_broadcast(f"{type(stage).__name__}'s {name}", values.shape, "the result's shape", shape)
+
+
+def _is_plain_integer(value: Any) -> bool:
+    return (type(value) is int or isinstance(value, np.integer)) and int(value) in _INT64
+
+
+def _zero_point(name: str, given: Any, shape: Shape, depth_axis: int) -> Array | int:
+    if _is_plain_integer(given):
+        return int(given)
+    zero = integers(name, given)
+    if name == "a_zero" and zero.ndim == 1 and len(zero) > 1:
+        raise ValueError(
+            f"a_zero of shape {zero.shape} would broadcast along K; "
+            "for one zero point a row, pass a_zero[:, None]"
+        )
+    _check_broadcast(name, zero.shape, f"{name[0]}'s shape", shape)
+    if zero.ndim < -depth_axis or zero.shape[depth_axis] == 1:
+        return zero
+    if not zero.size:
+        return 0
+    first: Array = zero.take([0], depth_axis)
+    if (zero != first).any():
+        raise ValueError(f"{name} of shape {zero.shape} must be constant along K, its axis {depth_axis}")
+    return first
+
+
+def _bias(given: Any, shape: Shape) -> Array | int:
+    if _is_plain_integer(given):
+        return int(given)
+    dtype = getattr(given, "dtype", None)
+    if isinstance(given, float) or (dtype is not None and dtype.kind == "f"):
+        raise TypeError(
+            f"bias has type {dtype or 'float'}, but it is added to an integer sum; "
+            "pass a float bias to Dequantize(scale, bias=...)"
+        )
+    bias = integers("bias", given)
+    _check_broadcast("bias", bias.shape, "the result's shape", shape)
+    return bias

@@ -1,0 +1,53 @@
+"""`matmul` itself. The native entry is tried first, so nothing here may cost time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy.typing as npt
+
+from lowgemm.api.call import Call
+from lowgemm.api.execute import Context, multiply
+from lowgemm.cpu.launch import Compiled
+from lowgemm.cpu.runtime import entry
+from lowgemm.model.stages import Stage
+from lowgemm.selection.registry import Choice
+
+launches: dict[Any, Compiled] = {}  # by kind of call
+_CONTEXT = Context(launches)
+
+
+def matmul(
+    a: npt.ArrayLike,
+    b: npt.ArrayLike,
+    *,
+    a_zero: npt.ArrayLike = 0,
+    b_zero: npt.ArrayLike = 0,
+    bias: npt.ArrayLike | None = None,
+    output: Stage | None = None,
+    dtype: npt.DTypeLike | None = None,
+    overflow: str = "raise",
+    out: Any = None,
+    accumulate: bool = False,
+    kernel: Choice = None,
+) -> Any:
+    """Compute `output((a - a_zero) @ (b - b_zero) + bias)`. Integer results are exact.
+
+    Args:
+        a, b: Arrays or tensors, shaped as for `numpy.matmul`. `b` may come from `pack`.
+        a_zero, b_zero: Whole numbers that broadcast against their operand and are constant along K.
+        bias: Added to the sum; it broadcasts against the result.
+        output: A stage, such as `Requantize` or `Dequantize`, fused into the kernel.
+        dtype: The result's type. 8-bit operands default to int32.
+        overflow: "raise" for an `OverflowError` if an element does not fit, or "wrap".
+        out: Where to write the result. It may overlap an input, and an error leaves it unchanged.
+        accumulate: Add the result to `out`.
+        kernel: Part of a kernel's name, a `Select`, or one of `kernels()`.
+    """
+    result = entry.enter(
+        launches, None, a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel
+    )
+    if result is None:
+        call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
+        return multiply(call, _CONTEXT)
+    return result

@@ -1,0 +1,4 @@
+"""A small typed layer over `llvmlite.ir`.
+
+In code that uses it, `for` and `if` run while generating, and `with` runs in the kernel.
+"""

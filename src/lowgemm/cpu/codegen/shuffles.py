@@ -1,0 +1,109 @@
+"""Lane rearrangements, written so that LLVM finds the cheap instructions on every target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lowgemm.cpu.codegen.values import DType, Value
+
+# x86 shuffles are cheapest inside each 16 bytes of a register.
+_BLOCK_BYTES = 16
+
+
+def _bits(nbytes: int) -> DType:
+    return np.dtype(f"u{nbytes}")
+
+
+def concat(vectors: Sequence[Value]) -> Value:
+    """Join a power-of-two number of equal vectors."""
+    if len(vectors) == 1:
+        return vectors[0]
+    half = len(vectors) // 2
+    low, high = concat(vectors[:half]), concat(vectors[half:])
+    return low.shuffle(range(2 * low.lanes), high)
+
+
+def split(vector: Value, lanes: int) -> list[Value]:
+    if vector.lanes == lanes:
+        return [vector]
+    return [vector.shuffle(range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
+
+
+def repeat(vector: Value, times: int) -> Value:
+    """a b c d -> a b c d a b c d ..., as one broadcast of at most 8 bytes."""
+    return vector.view(_bits(vector.nbytes)).splat(times).view(vector.dtype)
+
+
+def _zip(x: Value, y: Value, block: int) -> list[Value]:
+    """x0 y0 x1 y1 ... from the low halves, then the high halves, of each `block` lanes."""
+    halves = []
+    for offset in (0, block // 2):
+        firsts = [s + offset + i for s in range(0, x.lanes, block) for i in range(block // 2)]
+        halves.append(x.shuffle([i + side for i in firsts for side in (0, x.lanes)], y))
+    return halves
+
+
+def _transposed(vector: Value, item_bytes: int, rows: int, block_bytes: int) -> Value:
+    """Transpose each block of the vector, seen as a matrix of items with `rows` rows."""
+    items = np.arange(vector.nbytes // item_bytes)
+    order = items.reshape(vector.nbytes // block_bytes, rows, -1).transpose(0, 2, 1)
+    return vector.view(_bits(item_bytes)).shuffle(order.ravel().tolist()).view(vector.dtype)
+
+
+def interleave(rows: Sequence[Value], register_bytes: int) -> Value:
+    """a0 a1 ... | b0 b1 ... -> a0 b0 a1 b1 ..., for 1, 2, 4 or 8 rows."""
+    count, dtype, row_bytes = len(rows), rows[0].dtype, rows[0].nbytes
+    if count == 1:
+        return rows[0]
+    chunk = _BLOCK_BYTES // count  # what one row gives to one block of the result
+    if row_bytes * count <= _BLOCK_BYTES:
+        return _transposed(concat(rows), dtype.itemsize, count, row_bytes * count)
+    if row_bytes < register_bytes:  # join short rows, bring chunks together, and mix each block
+        joined = _transposed(concat(rows), chunk, count, row_bytes * count)
+        return _transposed(joined, dtype.itemsize, count, _BLOCK_BYTES)
+    if row_bytes > register_bytes:
+        pieces = zip(*(split(row, register_bytes // dtype.itemsize) for row in rows), strict=True)
+        return concat([interleave(piece, register_bytes) for piece in pieces])
+    # Deal each row's chunks out to the blocks first, so that zips inside blocks end in order.
+    dealt = [_transposed(row, chunk, count, row_bytes) for row in rows]
+    return concat(_zip_rounds(dealt, _BLOCK_BYTES // dtype.itemsize))
+
+
+def _zip_rounds(vectors: list[Value], block: int) -> list[Value]:
+    half = len(vectors) // 2
+    for _ in range(half.bit_length()):
+        vectors = [v for i in range(half) for v in _zip(vectors[i], vectors[i + half], block)]
+    return vectors
+
+
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Transpose n vectors, each seen as n items."""
+    items = [vector.view(_bits(vector.nbytes // len(vectors))) for vector in vectors]
+    return [vector.view(vectors[0].dtype) for vector in _zip_rounds(items, len(vectors))]
+
+
+def totals(vectors: Sequence[Value]) -> Value:
+    """Lane i is the sum of all lanes of vector i, for a power-of-two number of vectors.
+
+    Every vector is summed in the same order, so float results do not depend on their number.
+    """
+    level = list(vectors)
+    while len(level) > 1 and len(level) * level[0].lanes > len(vectors):
+        evens = range(0, 2 * level[0].lanes, 2)
+        odds = range(1, 2 * level[0].lanes, 2)
+        pairs = zip(level[::2], level[1::2], strict=True)
+        level = [x.shuffle(evens, y) + x.shuffle(odds, y) for x, y in pairs]
+    result = concat(level)
+    while result.lanes > len(vectors):
+        lanes = range(result.lanes)
+        result = result.shuffle(lanes[::2]) + result.shuffle(lanes[1::2])
+    return result
+
+
+def reduce(vector: Value, combine: Callable[[Value, Value], Value], lanes: int = 1) -> Value:
+    """Fold a vector in halves until `lanes` are left."""
+    while vector.lanes > lanes:
+        vector = combine(*split(vector, vector.lanes // 2))
+    return vector

@@ -1,0 +1,60 @@
+"""Facts about this machine that the operating system knows: cache sizes and usable CPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Caches(NamedTuple):
+    """Bytes of data cache for one core. The defaults are small enough for most CPUs since 2017."""
+
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+
+
+@functools.cache
+def caches(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> Caches:
+    sizes = {}
+    for entry in cpu.glob("cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((entry / x).read_text().strip() for x in ("level", "type", "size"))
+            if kind != "Instruction" and level in ("1", "2"):
+                sizes[f"l{level}"] = int(size.removesuffix("K")) << 10
+    # Virtual machines report nonsense at times, and the scratch budget needs a ceiling.
+    return Caches(**{name: min(max(size, 16 << 10), 4 << 20) for name, size in sizes.items()})
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """How many CPUs' worth of time this process's cgroups allow."""
+    quota = math.inf
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            leaf = Path(group.lstrip("/"))
+            for level in (leaf, *leaf.parents):
+                folder = root / "sys/fs/cgroup" / controllers / level
+                with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
+                    words = " ".join((folder / name).read_text() for name in files).split()
+                    if int(words[0]) > 0:
+                        quota = min(quota, int(words[0]) / int(words[1]))
+    return quota
+
+
+def default_threads() -> int:
+    own = os.environ.get("LOWGEMM_NUM_THREADS", "").strip()
+    if own and not own.isdecimal():
+        raise ValueError(f"LOWGEMM_NUM_THREADS must be a whole number, got {own!r}")
+    # OpenMP takes a list, with one count for each level of nesting.
+    for setting in (own, os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()):
+        if setting.isdecimal() and int(setting):
+            return int(setting)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cpus or 1, cpu_quota()))

@@ -1,0 +1,1 @@
+"""Packers, tiles, epilogues and their drivers, each written once for every instruction set."""

@@ -1,0 +1,129 @@
+"""The structures through which Python, the native entry and the kernels talk."""
+
+from __future__ import annotations
+
+import enum
+from ctypes import Structure, c_double, c_int64, c_void_p
+
+from lowgemm.model.problem import MAX_DIMENSIONS, Layout, Problem
+
+MAX_BATCH_AXES = MAX_DIMENSIONS - 2
+MAX_STAGE_PARAMETERS = 5
+
+
+class Slot(enum.IntEnum):
+    """The arrays of a call. A stage's parameters take the slots from `STAGE` on."""
+
+    A = 0
+    B = 1
+    OUT = 2
+    A_ZERO = 3
+    B_ZERO = 4
+    BIAS = 5
+    STAGE = 6
+
+
+SLOTS = Slot.STAGE + MAX_STAGE_PARAMETERS
+
+
+def layouts_by_slot(problem: Problem) -> tuple[Layout | None, ...]:
+    fixed = (problem.a, problem.b, problem.out, problem.a_zero, problem.b_zero, problem.bias)
+    return (*fixed, *problem.stage_parameters)
+
+
+class View(Structure):
+    """An array broadcast against the call. Strides are in bytes, and zero on axes of size 1."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("down", c_int64),
+        ("across", c_int64),
+        ("item", c_int64),  # along the last batch axis
+        ("scalar", c_int64),  # where `data` points for a Python int
+        ("batch", c_int64 * MAX_BATCH_AXES),
+    )
+
+
+class Guard(Structure):
+    """The range that a slot's values must lie in for a launch's overflow proof to hold."""
+
+    _fields_ = (("scan", c_void_p), ("low", c_int64), ("high", c_int64))
+
+
+class Scratch(Structure):
+    """Where each buffer starts in a thread's scratch memory, and how its rows are spaced."""
+
+    _fields_ = (
+        ("a", c_int64),
+        ("b", c_int64),
+        ("sums", c_int64),
+        ("row_sums", c_int64),
+        ("column_sums", c_int64),
+        ("line_stride", c_int64),  # of an operand packed as lines
+        ("sums_stride", c_int64),
+        ("nbytes", c_int64),
+    )
+
+
+class Packing(Structure):
+    """The head of a thread's scratch: what it packed last during this call."""
+
+    _fields_ = (("source", c_void_p), ("start", c_int64))
+
+
+class Launch(Structure):
+    """How to run every call of one kind. Python fills it in; native code only reads it."""
+
+    _fields_ = (
+        ("driver", c_void_p),
+        ("result_type", c_void_p),
+        ("transposed", c_int64),  # whether to run it as b.T @ a.T
+        ("block_rows", c_int64),  # the largest task
+        ("block_columns", c_int64),
+        ("row_unit", c_int64),  # tasks start at multiples of these
+        ("column_unit", c_int64),
+        ("block_depth", c_int64),
+        ("band", c_int64),  # rows that are packed and finished together
+        ("tasks_per_thread", c_int64),
+        ("products_per_thread", c_double),  # the least work that pays for a thread
+        ("max_threads", c_int64),
+        ("scratch", Scratch),
+        ("max_depth", c_int64),
+        ("guarded", c_int64),  # whether any guard has a scan
+        ("guards", Guard * SLOTS),
+    )
+
+
+class Job(Structure):
+    """One call."""
+
+    _fields_ = (
+        ("m", c_int64),
+        ("n", c_int64),
+        ("k", c_int64),
+        ("launch", c_void_p),
+        ("scratch", c_void_p),
+        ("threads", c_int64),
+        ("tasks", c_int64),
+        ("row_blocks", c_int64),
+        ("column_blocks", c_int64),
+        ("item_blocks", c_int64),
+        ("items", c_int64),  # the size of the last batch axis
+        ("rank", c_int64),  # how many batch axes there are
+        ("slots", c_int64),  # one past the last slot in use
+        ("batch", c_int64 * MAX_BATCH_AXES),
+        ("views", View * SLOTS),
+    )
+
+
+class Block(Structure):
+    """One task: the same rows and columns of some consecutive matrices of the batch."""
+
+    _fields_ = (
+        ("row", c_int64),
+        ("rows", c_int64),
+        ("column", c_int64),
+        ("columns", c_int64),
+        ("items", c_int64),
+        ("matrix", c_void_p * SLOTS),  # each view's first matrix, at row 0 and column 0
+    )

@@ -1,0 +1,166 @@
+"""What the three methods share: how a driver walks a task, and how a method is scheduled."""
+
+from __future__ import annotations
+
+import abc
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowgemm.cpu.codegen.function import CACHE_LINE, Function
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.structs import Ref
+from lowgemm.cpu.codegen.values import I64, POINTER, Operand, Value
+from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.kernels.abi import Block, Job, Launch, Packing, Scratch, Slot
+from lowgemm.cpu.kernels.epilogue import Epilogue
+from lowgemm.cpu.kernels.packing import Pack, Source
+
+
+@dataclass(frozen=True)
+class Driver(Routine):
+    """Runs one task. Its arguments are the job, the block and the thread's scratch."""
+
+    dot: Dot
+    epilogue: Epilogue | None  # without one, sums go straight to `out`
+    accumulate: bool
+
+    parameters = (POINTER, POINTER, POINTER)
+
+    def emit(self, f: Function, *args: Value) -> None:
+        task = Task(f, self, *args)
+        with f.loop(0, task.block.items) as item:
+            self.multiply(f, task, item)
+
+    @abc.abstractmethod
+    def multiply(self, f: Function, task: Task, item: Value) -> None:
+        """Compute the block for one matrix of the batch."""
+
+
+class Slab(NamedTuple):
+    """A range of K."""
+
+    start: Value
+    depth: Value
+    resume: Value  # 1 if earlier slabs have been summed
+    last: Value
+
+
+class Matrix(NamedTuple):
+    """A task's share of one array."""
+
+    origin: Value
+    item: Value
+    down: Value
+    across: Value
+
+
+class Task:
+    """A driver's arguments, read once."""
+
+    def __init__(self, f: Function, driver: Driver, job: Value, block: Value, scratch: Value) -> None:
+        self.f, self.driver = f, driver
+        self.job, self.block = Ref(f, job, Job), Ref(f, block, Block)
+        self.launch = Ref(f, self.job.launch, Launch)
+        self.rows, self.columns, self.k = self.block.rows, self.block.columns, self.job.k
+        self.block_depth = self.launch.block_depth
+        row, column = self.block.row, self.block.column
+        self.a = self._matrix(Slot.A, row, 0)
+        self.b = self._matrix(Slot.B, 0, column)
+        self.out = self._matrix(Slot.OUT, row, column)
+        layout = self.launch.scratch
+        self.packed_a, self.packed_b = scratch + layout.a, scratch + layout.b
+        self.row_sums, self.column_sums = scratch + layout.row_sums, scratch + layout.column_sums
+        self.line_stride = layout.line_stride
+        self._sums = scratch + layout.sums
+        self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
+        self._packing = Ref(f, scratch, Packing)
+
+    def _matrix(self, slot: Slot, row: Operand, column: Operand) -> Matrix:
+        view = self.job.views[slot]
+        down, across = view.down, view.across
+        origin = self.block.matrix[slot] + down * row + across * column
+        return Matrix(origin, view.item, down, across)
+
+    def slabs(self) -> Iterator[Slab]:
+        """K in cache-sized ranges; an empty K gives one empty slab."""
+        with self.f.loop(0, self.k.max(1), self.block_depth) as start:
+            rest = self.k - start
+            depth = rest.min(self.block_depth)
+            yield Slab(start, depth, (start > 0).to(I64), rest <= self.block_depth)
+
+    def rows_of_a(self, item: Value, slab: Slab, first: Operand, rows: Value) -> Source:
+        a = self.a
+        origin = a.origin + item * a.item + a.down * first + slab.start * a.across
+        return Source(origin, a.down, a.across, rows, slab.depth)
+
+    def columns_of_b(self, item: Value, slab: Slab) -> Source:
+        b = self.b
+        origin = b.origin + item * b.item + slab.start * b.down
+        return Source(origin, b.across, b.down, self.columns, slab.depth)
+
+    def pack(self, packer: Pack, source: Source, to: Value, stride: Value, sums: Value, slab: Slab) -> None:
+        self.f.run(packer, *source, to, stride, sums, slab.resume)
+
+    @contextmanager
+    def unless_just_packed(self, source: Source, start: Value) -> Iterator[None]:
+        """Skip the body if this thread's last packing, in this call, was of the same lines."""
+        last = self._packing
+        fresh = last.source.ne(source.origin) | last.start.ne(start) | (self.k > self.block_depth)
+        with self.f.when(fresh):
+            last.source, last.start = source.origin, start
+            yield
+
+    def sums(self, item: Value) -> Value:
+        """Where the kernel is to write the block's sums."""
+        return self._sums if self.driver.epilogue else self.out.origin + item * self.out.item
+
+    def adds_to_sums(self, slab: Slab) -> Value:
+        direct = self.driver.epilogue is None
+        return self.f.constant(1) if direct and self.driver.accumulate else slab.resume
+
+    def finish(
+        self, item: Value, first: Operand, rows: Value, sums: Value, row_sums: Value, column_sums: Value
+    ) -> None:
+        if self.driver.epilogue:
+            where = (self.job.address, self.block.address, item, first, rows)
+            self.f.run(self.driver.epilogue, *where, sums, self.sums_stride, row_sums, column_sums)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A driver and the block sizes to run it with. See `Launch` for what they mean."""
+
+    driver: Driver
+    scratch: Scratch
+    block_rows: int
+    block_columns: int
+    row_unit: int
+    column_unit: int
+    block_depth: int
+    band: int
+    tasks_per_thread: int
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def fit(size: int, room: int, unit: int) -> int:
+    """A block size in whole units: enough for `size`, or else the most that fits `room`."""
+    return max(unit, min(round_up(size, unit), room // unit * unit))
+
+
+def padded_stride(nbytes: int) -> int:
+    """An odd number of cache lines, so that consecutive rows fall into different cache sets."""
+    return round_up(nbytes, CACHE_LINE) | CACHE_LINE
+
+
+def lay_out_scratch(line_stride: int, sums_stride: int, **sizes: int) -> Scratch:
+    offsets, end = {}, round_up(ctypes.sizeof(Packing), CACHE_LINE)
+    for name, size in sizes.items():
+        offsets[name] = end
+        end += round_up(size, CACHE_LINE)
+    return Scratch(line_stride=line_stride, sums_stride=sums_stride, nbytes=end, **offsets)

@@ -1,0 +1,157 @@
+"""From raw sums to results: zero points, bias, the output stage and the store."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lowgemm.cpu.codegen import halves
+from lowgemm.cpu.codegen.function import Function, Span
+from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.cpu.codegen.structs import Ref
+from lowgemm.cpu.codegen.values import F16, I32, I64, POINTER, DType, Value
+from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.kernels import stages
+from lowgemm.cpu.kernels.abi import Block, Job, Slot, layouts_by_slot
+from lowgemm.model.problem import Layout, Problem, StageKind, Step
+
+
+def is_needed(problem: Problem, dot: Dot) -> bool:
+    """False where a kernel's sums are the result, and can be written straight to `out`."""
+    out = problem.out
+    fits = out.across == Step.UNIT and out.dtype.itemsize == dot.sums.itemsize
+    return not fits or problem.stage is not None or any(layouts_by_slot(problem)[Slot.A_ZERO :])
+
+
+@dataclass(frozen=True)
+class Epilogue(Routine):
+    """Finishes some rows of a block, while their sums are still in the nearest cache.
+
+    The kernel has multiplied a' = a + a_offset by b' = b + b_offset. With za and zb the zero
+    points plus those offsets, the result is
+        sum(a' b') - za * sum(b') - zb * (sum(a') - K * za).
+    All of it wraps, so whatever fits in the end is right.
+    """
+
+    sums: DType
+    sum_type: DType
+    layouts: tuple[Layout | None, ...]  # by slot
+    stage: StageKind | None
+    accumulate: bool
+    a_offset: int
+    b_offset: int
+    folded: bool  # whether the kernel has already taken away a_offset * sum(b')
+
+    # job, block, item, first row, rows, sums and their stride, sums of a' and of b'
+    parameters = (POINTER, POINTER, I64, I64, I64, POINTER, I64, POINTER, POINTER)
+
+    @classmethod
+    def of(
+        cls, target: Target, problem: Problem, dot: Dot, a_offset: int, b_offset: int, folded: bool
+    ) -> Epilogue:
+        # Rows are found by their stride in any case, so a unit step down needs no code of its own.
+        layouts = [
+            x and x._replace(down=x.down and Step.STRIDED) if slot >= Slot.OUT else None
+            for slot, x in enumerate(layouts_by_slot(problem))
+        ]
+        return cls(
+            target,
+            dot.sums,
+            problem.sum_type,
+            tuple(layouts),
+            problem.stage,
+            problem.accumulate,
+            a_offset,
+            b_offset,
+            folded,
+        )
+
+    def emit(self, f: Function, *args: Value) -> None:
+        job, block = Ref(f, args[0], Job), Ref(f, args[1], Block)
+        item, first_row, rows, sums, sums_stride, row_sums, column_sums = args[2:]
+        arrays = {
+            slot: _Array(f, layout, job.views[slot], block.matrix[slot], item, block, first_row)
+            for slot, layout in enumerate(self.layouts)
+            if layout
+        }
+        depth, lanes = job.k.to(self.sum_type), self.target.vector_bytes // I32.itemsize
+        # Four vectors of sums narrow to one whole vector of bytes.
+        for span in f.spans(block.columns, [4 * lanes], tail=lanes):
+            fixed = {slot: x.load(span, 0) for slot, x in arrays.items() if not x.layout.down}
+            b_sums = None
+            if Slot.A_ZERO in arrays or (self.a_offset and not self.folded):
+                b_sums = f.load(column_sums + span.start * I32.itemsize, I32, span.width)
+
+            with f.loop(0, rows) as row:
+
+                @functools.cache
+                def read(slot: int) -> Value:
+                    return fixed[slot] if slot in fixed else arrays[slot].load(span, row)  # noqa: B023
+
+                address = sums + row * sums_stride + span.start * self.sums.itemsize
+                total = f.load(address, self.sums, span.width).to(self.sum_type)
+                a_sum = row_sums + row * I32.itemsize
+                for term in self._terms(f, read, depth, a_sum, b_sums):
+                    total += term
+                arrays[Slot.OUT].store(span, row, self._finish(total, read))
+
+    def _terms(
+        self,
+        f: Function,
+        read: Callable[[int], Value],
+        depth: Value,
+        a_sum_address: Value,
+        b_sums: Value | None,
+    ) -> list[Value]:
+        def term(slot: Slot) -> Value:
+            present = self.layouts[slot] is not None
+            return read(slot).to(self.sum_type) if present else f.constant(0, self.sum_type)
+
+        terms = []
+        # The part that is usually the same for all rows is kept apart, to be hoisted.
+        if b_sums is not None:
+            a_zero = term(Slot.A_ZERO) + (0 if self.folded else self.a_offset)
+            terms.append(term(Slot.BIAS) - a_zero * b_sums.to(self.sum_type))
+        elif self.layouts[Slot.BIAS]:
+            terms.append(term(Slot.BIAS))
+        if self.layouts[Slot.B_ZERO] or self.b_offset:
+            a_sum = f.load(a_sum_address, I32).to(self.sum_type)
+            shortfall = depth * (term(Slot.A_ZERO) + self.a_offset) - a_sum
+            terms.append((term(Slot.B_ZERO) + self.b_offset) * shortfall)
+        if self.accumulate:
+            terms.append(term(Slot.OUT))
+        return terms
+
+    def _finish(self, total: Value, read: Callable[[int], Value]) -> Value:
+        if self.stage is None:
+            return total
+        named = {name: read(slot) for slot, name in enumerate(self.stage.parameters, Slot.STAGE)}
+        return stages.apply(self.stage, total, named)
+
+
+class _Array:
+    """One view, from the first row and column that the epilogue works on."""
+
+    def __init__(
+        self, f: Function, layout: Layout, view: Ref, matrix: Value, item: Value, block: Ref, row: Value
+    ) -> None:
+        self.f, self.layout, self.down, self.across = f, layout, view.down, view.across
+        offset = item * view.item + (block.row + row) * self.down + block.column * self.across
+        self.origin = matrix + offset
+        self.stride = self.across if layout.across == Step.STRIDED else None
+
+    def _address(self, span: Span, row: Value | int) -> Value:
+        step = self.layout.dtype.itemsize if self.layout.across == Step.UNIT else self.across
+        return self.origin + span.start * step + self.down * row
+
+    def load(self, span: Span, row: Value | int) -> Value:
+        lanes = span.width if self.layout.across else 1
+        address, dtype = self._address(span, row), halves.carrier(self.layout.dtype)
+        value = self.f.load(address, dtype, lanes, count=span.count, stride=self.stride)
+        return halves.widen(self.f.target, value) if self.layout.dtype == F16 else value
+
+    def store(self, span: Span, row: Value, value: Value) -> None:
+        dtype = self.layout.dtype
+        value = halves.narrow(self.f.target, value) if dtype == F16 else value.to(dtype)
+        self.f.store(self._address(span, row), value, count=span.count, stride=self.stride)

@@ -1,0 +1,98 @@
+"""A built-in kernel: one method of multiplying, on one dot instruction."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from typing import ClassVar
+
+from lowgemm.cpu.codegen.function import CACHE_LINE
+from lowgemm.cpu.codegen.values import DType
+from lowgemm.cpu.isa.base import Dot, Isa
+from lowgemm.cpu.kernels.abi import layouts_by_slot
+from lowgemm.cpu.kernels.driver import Schedule
+from lowgemm.cpu.kernels.packing import Order
+from lowgemm.cpu.kernels.reader import Reader
+from lowgemm.model.kernel import Attribute, Kernel
+from lowgemm.model.problem import Problem, Step
+
+
+class CpuKernel(Kernel):
+    """Subclasses see only rounded problems, each way round; the cheaper way is the one that runs."""
+
+    isa: Isa
+    reads_packed: ClassVar[bool] = False
+
+    def __init__(self, isa: Isa, dot: Dot, owns_packed: bool) -> None:
+        self.isa, self.dot, self.target, self.owns_packed = isa, dot, isa.target, owns_packed
+        self.name = f"{isa}_{dot.name}_{self.method}"
+        tuned = bool(isa.target.features)
+        self.attributes = Attribute.REPRODUCIBLE | (Attribute.NONE if tuned else Attribute.NAIVE)
+
+    @abc.abstractmethod
+    def layout_refusal(self, problem: Problem) -> str | None:
+        """Why the method cannot read the operands this way round."""
+
+    @abc.abstractmethod
+    def cycles(self, problem: Problem) -> float:
+        """The estimate for one matrix of the batch."""
+
+    @abc.abstractmethod
+    def schedule(self, problem: Problem) -> Schedule: ...
+
+    def refusal(self, problem: Problem) -> str | None:
+        for dtype in problem.factors:
+            if not self.dot.accepts(dtype):
+                return f"does not multiply {dtype}"
+        if problem.packed and not (self.reads_packed and self.owns_packed):
+            return "does not read this packed layout"
+        return None if self._ways(problem.rounded()) else self.layout_refusal(problem.rounded())
+
+    def cost(self, problem: Problem) -> float:
+        return self._ways(problem.rounded())[0][0]
+
+    def workspace(self, problem: Problem) -> int:
+        """Includes room to align a caller's buffer."""
+        return int(self.schedule(self.oriented(problem)[0]).scratch.nbytes) + CACHE_LINE
+
+    def max_depth(self, problem: Problem) -> int:
+        """Accumulators may wrap unless the result is wider; then 255 * 255 * K must fit them."""
+        return 1 << 15 if problem.sum_type.itemsize > self.dot.sums.itemsize else 2**63 - 1
+
+    def oriented(self, problem: Problem) -> tuple[Problem, bool]:
+        """The rounded problem as it is to run, and whether that is transposed."""
+        return self._ways(problem.rounded())[0][1:]
+
+    @functools.lru_cache(maxsize=256)  # noqa: B019  (kernels live as long as the process)
+    def _ways(self, problem: Problem) -> list[tuple[float, Problem, bool]]:
+        ways = [(problem, False)] + [(problem.transposed(), True)] * (not problem.packed)
+        costed = [
+            (max(problem.batch, 1) * self.cycles(way), way, transposed)
+            for way, transposed in ways
+            if self.layout_refusal(way) is None
+        ]
+        return sorted(costed, key=lambda way: way[0])
+
+    def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        """B keeps its values, so that its packed form suits any A; A gives way where it must."""
+        a_values, b_values = problem.factors
+        factor: DType = self.dot.factor(b_values)
+        a = Reader(problem.a.dtype, a_values, self.dot.partner(factor))
+        return a, Reader(problem.b.dtype, b_values, factor)
+
+    # Parts of the estimates, in cycles
+
+    def packing_cycles(self, order: Order, natural: Order, lines: int, depth: int) -> float:
+        """`natural` is the source order that needs no transposing."""
+        dot = self.dot
+        if order is Order.NEITHER:
+            return 20 + 1.2 * lines * depth
+        if order is natural is Order.ALONG_LINES:
+            return 20 + lines * (2 + 1.5 * -(-depth // dot.elements))
+        vectors = -(-lines // dot.lanes) * -(-depth // dot.group)
+        return 20 + 3 * vectors if order is natural else 50 + 7 * vectors
+
+    def epilogue_cycles(self, problem: Problem) -> float:
+        strided = sum(bool(x and x.across == Step.STRIDED) for x in layouts_by_slot(problem)[2:])
+        vectors = problem.m * -(-problem.n // self.dot.lanes)
+        return 30 + 2 * vectors + strided * (10 * vectors + problem.m * problem.n)

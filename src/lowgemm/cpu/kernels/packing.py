@@ -1,0 +1,172 @@
+"""Copying an operand into the layout that a kernel reads, and summing its lines on the way.
+
+A *line* runs along K: it is a row of A or a column of B.
+"""
+
+from __future__ import annotations
+
+import abc
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen.function import Function, Span
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
+from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.kernels.reader import Reader
+from lowgemm.model.problem import Layout, Step
+
+
+class Order(enum.Enum):
+    """Which neighbours are adjacent in memory."""
+
+    ALONG_LINES = enum.auto()
+    ACROSS_LINES = enum.auto()
+    NEITHER = enum.auto()
+
+    @staticmethod
+    def of_rows(layout: Layout) -> Order:
+        if layout.across == Step.UNIT:
+            return Order.ALONG_LINES
+        return Order.ACROSS_LINES if layout.down == Step.UNIT else Order.NEITHER
+
+    @staticmethod
+    def of_columns(layout: Layout) -> Order:
+        return Order.of_rows(layout.transposed())
+
+
+class Source(NamedTuple):
+    origin: Value
+    line_stride: Value
+    depth_stride: Value
+    lines: Value
+    depth: Value
+
+
+@dataclass(frozen=True)
+class Pack(Routine):
+    """Arguments: a `Source`; the destination and its stride; the sums, and whether to add to them.
+
+    Depth is padded with zeros. Lines past the last, up to a whole vector, may hold anything.
+    """
+
+    dot: Dot
+    reader: Reader
+    order: Order
+    summing: bool
+
+    parameters = (POINTER, I64, I64, I64, I64, POINTER, I64, POINTER, I64)
+
+    def emit(self, f: Function, *args: Value) -> None:
+        source, (to, stride, sums, resume) = Source(*args[:5]), args[5:]
+        if self.summing:
+            with f.when(resume.eq(0)), f.loop(0, source.lines, self.dot.lanes) as line:
+                f.store(sums + line * I32.itemsize, f.constant(0, I32, self.dot.lanes))
+        self.copy(f, source, to, stride, sums)
+
+    @abc.abstractmethod
+    def copy(self, f: Function, source: Source, to: Value, stride: Value, sums: Value) -> None: ...
+
+    def along_line(self, f: Function, source: Source, line: Value, depth: Span) -> Value:
+        address = source.origin + line * source.line_stride + depth.start * source.depth_stride
+        stride = source.depth_stride if self.order is Order.NEITHER else None
+        return self.reader.load(f, address, depth.width, depth.count, stride)
+
+
+@dataclass(frozen=True)
+class PackPanels(Pack):
+    """Into panels of `dot.columns` lines, `stride` bytes apart, each laid out [group][line][k].
+
+    The last panel is only as many vectors wide as it needs to be.
+    """
+
+    def copy(self, f: Function, source: Source, to: Value, stride: Value, sums: Value) -> None:
+        dot, size = self.dot, self.reader.result.itemsize
+        padded_lines = source.lines.round_up(dot.lanes)
+
+        def put(line: Value, k: Value, group: int, vector: Value) -> None:
+            within = line % dot.columns
+            width = (padded_lines - (line - within)).min(dot.columns)
+            offset = (k + group * dot.group) * width + within * dot.group
+            f.store(to + line // dot.columns * stride + offset * size, vector)
+
+        def add_to_sums(line: Value, vectors: list[Value]) -> None:
+            if self.summing:
+                total = f.load(sums + line * I32.itemsize, I32, dot.lanes)
+                for vector in vectors:
+                    total = dot.add_up(f, total, vector.to(dot.factor(vector.dtype)))
+                f.store(sums + line * I32.itemsize, total)
+
+        if self.order is Order.ACROSS_LINES:
+            # A few source rows at a time, from end to end, so that they stream from memory.
+            for depth in f.spans(source.depth, [4 * dot.group], tail=dot.group):
+                for lines in f.spans(source.lines, [dot.columns], tail=dot.lanes):
+                    groups = self.reader.interleaved(
+                        f, dot, source.origin, source.depth_stride, depth, lines
+                    )
+                    for v, column in enumerate(zip(*groups, strict=True)):
+                        for group, vector in enumerate(column):
+                            put(lines.start + v * dot.lanes, depth.start, group, vector)
+                        add_to_sums(lines.start + v * dot.lanes, list(column))
+            return
+
+        with f.loop(0, source.lines, dot.lanes) as first:
+            for depth in f.spans(source.depth, [dot.elements], tail=dot.elements):
+                numbers = ((first + i).min(source.lines - 1) for i in range(dot.lanes))
+                vectors = shuffles.transpose([self.along_line(f, source, i, depth) for i in numbers])
+                for group, vector in enumerate(vectors):
+                    if depth.count is None:
+                        put(first, depth.start, group, vector)
+                    else:
+                        with f.when(depth.count > group * dot.group):
+                            put(first, depth.start, group, vector)
+                add_to_sums(first, vectors)
+
+
+@dataclass(frozen=True)
+class PackLines(Pack):
+    """Into contiguous lines, `stride` bytes apart, each padded to whole vectors."""
+
+    def copy(self, f: Function, source: Source, to: Value, stride: Value, sums: Value) -> None:
+        dot, dtype = self.dot, self.reader.result
+        if self.order is Order.ACROSS_LINES:
+            self._transpose(f, source, to, stride)
+        else:
+            with f.loop(0, source.lines) as line:
+                for depth in f.spans(source.depth, [dot.elements], tail=dot.elements):
+                    vector = self.along_line(f, source, line, depth)
+                    f.store(to + line * stride + depth.start * dtype.itemsize, vector)
+        if not self.summing:
+            return
+        together = 4  # as many chains as hide the dot's latency
+        with f.loop(0, source.lines, together) as first:
+            lines = [to + (first + i).min(source.lines - 1) * stride for i in range(together)]
+            accs = [f.variable(dot.zero(f)) for _ in lines]
+            with f.loop(0, source.depth, dot.elements) as k:
+                for acc, line in zip(accs, lines, strict=True):
+                    vector = f.load(line + k * dtype.itemsize, dtype, dot.elements)
+                    acc.set(dot.add_up(f, acc, vector))
+            address = sums + first * I32.itemsize
+            totals = f.load(address, I32, together) + shuffles.totals(accs)
+            f.store(address, totals, count=source.lines - first)
+
+    def _transpose(self, f: Function, source: Source, to: Value, stride: Value) -> None:
+        """Lay a square of groups into the destination, and then transpose it where it lies."""
+        dot, dtype = self.dot, self.reader.result
+        with f.loop(0, source.depth, dot.elements) as k:
+            for lines in f.spans(source.lines, [dot.lanes], tail=dot.lanes):
+                corner = to + lines.start * stride + k * dtype.itemsize
+                with f.loop(0, dot.lanes) as group:
+                    f.store(corner + group * stride, f.constant(0, dtype, dot.elements))
+                origin = source.origin + k * source.depth_stride
+                for depth in f.spans((source.depth - k).min(dot.elements), [dot.group], dot.group):
+                    [[vector]] = self.reader.interleaved(
+                        f, dot, origin, source.depth_stride, depth, lines
+                    )
+                    f.store(corner + depth.start // dot.group * stride, vector)
+                addresses = [corner + stride * i for i in range(dot.lanes)]
+                square = [f.load(address, dtype, dot.elements) for address in addresses]
+                for address, vector in zip(addresses, shuffles.transpose(square), strict=True):
+                    f.store(address, vector)

@@ -1,0 +1,85 @@
+"""Loading an operand's elements as the type that a dot instruction takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen.function import Function, Span
+from lowgemm.cpu.codegen.values import I8, U8, DType, Value
+from lowgemm.cpu.isa.base import Dot
+
+
+@dataclass(frozen=True)
+class Reader:
+    stored: DType  # in memory
+    values: DType  # the narrowest type that holds them
+    result: DType
+
+    @classmethod
+    def plain(cls, dtype: DType) -> Reader:
+        return cls(dtype, dtype, dtype)
+
+    @property
+    def offset(self) -> int:
+        """What reading adds to each value, where the dot wants the other signedness.
+
+        It acts as a zero point, and is taken out again through the other operand's sums.
+        """
+        return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
+
+    def load_stored(
+        self,
+        f: Function,
+        address: Value,
+        lanes: int,
+        count: Value | None = None,
+        stride: Value | None = None,
+    ) -> Value:
+        """Lanes past `count` hold what converts to zero."""
+        dtype = U8 if self.stored.kind == "b" else self.stored
+        return f.load(address, dtype, lanes, count=count, stride=stride, fill=-self.offset)
+
+    def convert(self, stored: Value) -> Value:
+        if self.stored.kind == "b":  # NumPy takes any non-zero byte for True
+            return stored.min(1).to(self.result)
+        values = stored.to(self.values)
+        return (values ^ 0x80 if self.offset else values).to(self.result)
+
+    def load(
+        self,
+        f: Function,
+        address: Value,
+        lanes: int,
+        count: Value | None = None,
+        stride: Value | None = None,
+    ) -> Value:
+        return self.convert(self.load_stored(f, address, lanes, count, stride))
+
+    def broadcast(self, f: Function, dot: Dot, address: Value, count: Value | None = None) -> Value:
+        """One group of a row of A, in every lane."""
+        group = self.load_stored(f, address, dot.group, count)
+        if self.stored.itemsize == self.result.itemsize:  # then the load itself can broadcast
+            return self.convert(shuffles.repeat(group, dot.lanes))
+        return shuffles.repeat(self.convert(group), dot.lanes)
+
+    def interleaved(
+        self, f: Function, dot: Dot, origin: Value, stride: Value, depth: Span, lines: Span
+    ) -> list[list[Value]]:
+        """Read a block of a matrix whose lines lie side by side, such as a row-major B.
+
+        Returns, for each group of depth, vectors of n0k0 n0k1 n0k2 n0k3 | n1k0 ..., with zeros
+        past either edge.
+        """
+        first = origin + depth.start * stride + lines.start * self.stored.itemsize
+        rows = []
+        for k in range(depth.width):
+            if depth.count is None or k == 0:
+                rows.append(self.load(f, first + stride * k, lines.width, lines.count))
+            else:
+                exists = depth.count > k
+                row = self.load(f, first + exists.select(stride * k, 0), lines.width, lines.count)
+                rows.append(exists.select(row, 0))
+        groups = (rows[k : k + dot.group] for k in range(0, depth.width, dot.group))
+        mixed = (shuffles.interleave(group, f.target.vector_bytes) for group in groups)
+        return [shuffles.split(vector, dot.elements) for vector in mixed]

@@ -1,0 +1,66 @@
+"""The output stages as vector code. `reference.py` defines what each must give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from lowgemm.cpu.codegen.values import F32, I64, Value
+from lowgemm.cpu.kernels.activations import ACTIVATIONS, round_to_integer
+from lowgemm.model.problem import StageKind
+
+_JUST_UNDER_HALF = 0.5 - 2**-54  # adding 0.5 itself would round 0.49999999999999994 up
+
+
+def apply(kind: StageKind, acc: Value, parameters: dict[str, Value]) -> Value:
+    """The stage's result, in range for its type, for a vector of sums."""
+    return _STAGES[kind.name](kind.variant, acc, **parameters)
+
+
+def _requantize(
+    rounding: str,
+    acc: Value,
+    scale: Value,
+    zero: Value,
+    low: Value,
+    high: Value,
+    exponent: Value | None = None,
+) -> Value:
+    """`low` and `high` bound the value before `zero` is added, in a type that holds them exactly."""
+    if exponent is None:
+        real = (acc.to(scale.dtype) * scale).to(low.dtype).max(low).min(high)
+        if rounding == "half_even":
+            return round_to_integer(real).to(zero.dtype) + zero
+        nudged = real + real.like(_JUST_UNDER_HALF).intrinsic("copysign", real)
+        return nudged.to(zero.dtype) + zero
+    product, shift = acc.to(I64) * scale.to(I64), exponent.to(I64)
+    if rounding == "single":
+        whole = _shift_ties_up(product, -shift + 31)
+    else:
+        high_word = _shift_ties_up(product, -shift.max(0) + 31).min(2**31 - 1).max(-(2**31))
+        whole = _shift_ties_away(high_word, -shift.min(0))
+    return whole.max(low).min(high).to(zero.dtype) + zero
+
+
+def _shift_ties_up(x: Value, bits: Value) -> Value:
+    return (x + ((bits.like(1) << bits) >> 1)) >> bits
+
+
+def _shift_ties_away(x: Value, bits: Value) -> Value:
+    negative_tie = (x >> 63) & -bits.min(1)  # -1 for a negative x, unless nothing is shifted out
+    return _shift_ties_up(x + negative_tie, bits)
+
+
+def _dequantize(
+    activation: str | None,
+    acc: Value,
+    scale: Value,
+    row_scale: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    real = acc.to(F32) * (scale if row_scale is None else row_scale * scale)
+    if bias is not None:
+        real += bias
+    return ACTIVATIONS[activation](real) if activation else real
+
+
+_STAGES: dict[str, Callable[..., Value]] = {"requantize": _requantize, "dequantize": _dequantize}

@@ -1,0 +1,164 @@
+"""The method for few rows, or small matrices, against a row-major B that is read once, in place.
+
+A few rows of B are interleaved in registers and stay there while every row of A passes by. The
+sums live in the nearest cache, and B streams through in the order that it is stored.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowgemm.cpu import host
+from lowgemm.cpu.codegen.function import CACHE_LINE, Function, Span
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
+from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.kernels import epilogue
+from lowgemm.cpu.kernels.driver import (
+    Driver,
+    Schedule,
+    Task,
+    fit,
+    lay_out_scratch,
+    padded_stride,
+    round_up,
+)
+from lowgemm.cpu.kernels.epilogue import Epilogue
+from lowgemm.cpu.kernels.method import CpuKernel
+from lowgemm.cpu.kernels.packing import Order, PackLines
+from lowgemm.cpu.kernels.reader import Reader
+from lowgemm.cpu.kernels.tile import store_sums
+from lowgemm.model.problem import Problem, Step
+from lowgemm.cpu.kernels.tiled import T
+
+_GROUPS = T("G", 4)  # of depth held in registers at once: half of them, at the full width
+
+
+@dataclass(frozen=True)
+class Sweep(Routine):
+    dot: Dot
+    a: Reader
+    b: Reader
+    a_offset: int
+    a_padded: bool
+    summing: bool  # whether the epilogue wants B's column sums
+    prefetch: int
+
+    # rows, columns, depth; A and B with their strides; sums, their stride and whether to add;
+    # column sums and whether to add
+    parameters = (I64, I64, I64, POINTER, I64, POINTER, I64, POINTER, I64, I64, POINTER, I64)
+
+    def emit(self, f: Function, rows: Value, columns: Value, depth: Value, *args: Value) -> None:
+        dot, (a, a_stride, b, b_stride, sums, sums_stride, add, column_sums, resume) = self.dot, args
+        for ks in f.spans(depth, [_GROUPS * dot.group], tail=dot.group):
+            for lines in f.spans(columns, [dot.columns], tail=dot.lanes):
+                groups = self.b.interleaved(f, dot, b, b_stride, ks, lines)
+                if self.prefetch and ks.count is None and lines.count is None:
+                    ahead = b + (ks.start + ks.width) * b_stride + lines.start * self.b.stored.itemsize
+                    if self.prefetch > 2:
+                        ahead = b + ks.start * b_stride + lines.start + self.prefetch
+                    for k in range(ks.width):
+                        f.prefetch(ahead + b_stride * k, min(self.prefetch, 2) if self.prefetch < 3 else 1)
+                starts = self._starts(f, groups, column_sums, lines, (resume | ks.start).ne(0))
+                for adding in f.either((add | ks.start).ne(0)):
+                    with f.loop(0, rows) as row:
+                        accs = self._row(f, a + row * a_stride, ks, groups, starts)
+                        address = sums + row * sums_stride + lines.start * dot.sums.itemsize
+                        store_sums(f, [(address, accs)], lines.count, adding)
+
+    def _starts(
+        self, f: Function, groups: list[list[Value]], column_sums: Value, lines: Span, resume: Value
+    ) -> list[Value]:
+        """What each row's accumulators start from: the correction for A's offset."""
+        dot = self.dot
+        totals = [dot.zero(f) for _ in groups[0]]
+        if self.a_offset or self.summing:
+            for group in groups:
+                totals = [dot.add_up(f, total, b) for total, b in zip(totals, group, strict=True)]
+        if self.summing:
+            for adding in f.either(resume):
+                store_sums(f, [(column_sums + lines.start * I32.itemsize, totals)], None, adding)
+        return [total * -self.a_offset if self.a_offset else dot.zero(f) for total in totals]
+
+    def _row(
+        self, f: Function, a: Value, ks: Span, groups: list[list[Value]], accs: list[Value]
+    ) -> list[Value]:
+        dot, count = self.dot, None if self.a_padded else ks.count
+        for number, group in enumerate(groups):
+            address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
+            factor = self.a.broadcast(f, dot, address, count)
+            accs = [dot.multiply(f, acc, factor, b) for acc, b in zip(accs, group, strict=True)]
+        return accs
+
+
+@dataclass(frozen=True)
+class SweepDriver(Driver):
+    sweep: Sweep
+    pack_a: PackLines | None
+
+    def multiply(self, f: Function, task: Task, item: Value) -> None:
+        sums = task.sums(item)
+        for slab in task.slabs():
+            a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab)
+            rows = (a.origin, a.line_stride)
+            if self.pack_a:
+                rows = (task.packed_a, task.line_stride)
+                with task.unless_just_packed(a, task.block.row):
+                    task.pack(self.pack_a, a, *rows, task.row_sums, slab)
+            f.run(
+                self.sweep,
+                *(task.rows, task.columns, slab.depth, *rows, b.origin, b.depth_stride),
+                *(sums, task.sums_stride, task.adds_to_sums(slab), task.column_sums, slab.resume),
+            )
+        task.finish(item, 0, task.rows, sums, task.row_sums, task.column_sums)
+
+
+class Sweeping(CpuKernel):
+    method = "sweep"
+
+    def layout_refusal(self, problem: Problem) -> str | None:
+        if problem.k == 0:
+            return "needs K of at least 1"
+        return None if problem.b.across == Step.UNIT else "needs a row-major B or a column-major A"
+
+    def _a_in_place(self, problem: Problem) -> bool:
+        a, _ = self.readers(problem)
+        readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
+        return readable and a.stored.itemsize == a.result.itemsize and problem.n <= T("SA", 128)
+
+    def _is_direct(self, problem: Problem) -> bool:
+        """Deep sums are revisited so often that aligned, private scratch pays for its copy."""
+        return not epilogue.is_needed(problem, self.dot) and problem.k <= 16 * self.dot.group
+
+    def cycles(self, problem: Problem) -> float:
+        dot, m, n, k = self.dot, problem.m, problem.n, problem.k
+        vectors, groups = -(-n // dot.lanes), -(-k // dot.group)
+        cycles = 20 + vectors * groups * (2 + m * dot.cycles * 1.35)
+        if not self._a_in_place(problem):
+            cycles += self.packing_cycles(Order.of_rows(problem.a), Order.ALONG_LINES, m, k)
+        return cycles + (0 if self._is_direct(problem) else self.epilogue_cycles(problem))
+
+    def schedule(self, problem: Problem) -> Schedule:
+        target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
+        rows = fit(problem.m, 32, 1)
+        columns = fit(problem.n, T("SB", 24) * 1024 // (rows * dot.sums.itemsize), dot.columns)
+        in_place, pack_a, finish = self._a_in_place(problem), None, None
+        depth = 1 << 40 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
+        line_stride = 0 if in_place else padded_stride(depth * a.result.itemsize)
+        sums_stride = padded_stride(columns * dot.sums.itemsize)
+        if not in_place:
+            pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), bool(problem.b_zero))
+        if not self._is_direct(problem):
+            finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
+        from_rows = a if in_place else Reader.plain(a.result)
+        sweep = Sweep(target, dot, from_rows, b, a.offset, not in_place, bool(problem.a_zero), T("SP", 0) if problem.n*problem.k > caches.l2 else 0)
+        driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a)
+        scratch = lay_out_scratch(
+            line_stride,
+            sums_stride,
+            a=round_up(rows, dot.lanes) * line_stride,
+            sums=rows * sums_stride if finish else 0,
+            row_sums=(rows + dot.lanes) * I32.itemsize,
+            column_sums=columns * I32.itemsize,
+        )
+        return Schedule(driver, scratch, rows, columns, rows, dot.columns, depth, rows, 1)

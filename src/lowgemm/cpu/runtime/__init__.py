@@ -1,0 +1,1 @@
+"""Compiling, caching, threads, scratch memory and the entry from Python."""

@@ -1,0 +1,97 @@
+"""The parts of CPython's and NumPy's binary interfaces that generated code uses."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable
+from ctypes import Structure, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
+from typing import Any
+
+from numpy._core import _multiarray_umath
+
+from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.values import POINTER, Value
+
+_HEAD = (("_counts", c_uint8 * (object.__basicsize__ - 8)), ("type", c_void_p))
+
+_METH_FASTCALL = 0x80
+WRITEABLE = 0x400
+CONTIGUOUS = 0x1 | 0x2  # in C's order or in Fortran's
+
+# Places in NumPy's table of C functions, which its ABI fixes.
+_NUMPY_FUNCTIONS = {"PyArray_Return": 76, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+
+
+class Object(Structure):
+    _fields_ = _HEAD
+
+
+class NdArray(Structure):
+    _fields_ = (
+        *_HEAD,
+        ("data", c_void_p),
+        ("ndim", c_int),
+        ("shape", c_void_p),
+        ("strides", c_void_p),
+        ("base", c_void_p),
+        ("dtype", c_void_p),
+        ("flags", c_int),
+    )
+
+
+class Descr(Structure):
+    """A dtype, as NumPy 2 lays it out."""
+
+    _fields_ = (
+        *_HEAD,
+        ("scalar_type", c_void_p),
+        ("kind", c_uint8),
+        ("char", c_uint8),
+        ("byteorder", c_uint8),
+        ("_former_flags", c_uint8),
+        ("number", c_int),
+        ("flags", c_int64),
+        ("itemsize", c_int64),
+    )
+
+
+class _MethodDef(Structure):
+    _fields_ = (("name", c_char_p), ("code", c_void_p), ("flags", c_int), ("doc", c_char_p))
+
+
+def _function(name: str, returns: Any, *parameters: Any) -> Any:
+    """A prototype of our own, since those on `ctypes.pythonapi` are shared with everyone."""
+    return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
+
+
+def addresses(names: Iterable[str]) -> dict[str, int]:
+    get_pointer = _function("PyCapsule_GetPointer", c_void_p, py_object, c_void_p)
+    table = get_pointer(_multiarray_umath._ARRAY_API, None)
+    locations = {}
+    for name in names:
+        if name in _NUMPY_FUNCTIONS:
+            pointer = c_void_p.from_address(table + 8 * _NUMPY_FUNCTIONS[name])
+        else:
+            pointer = ctypes.cast(ctypes.pythonapi[name], c_void_p)
+        locations[name] = pointer.value or 0
+    return locations
+
+
+def permanent(nbytes: int) -> int:
+    """Zeroed memory that outlasts the interpreter."""
+    address = _function("PyMem_RawCalloc", c_void_p, c_int64, c_int64)(1, nbytes)
+    if not address:
+        raise MemoryError
+    return int(address)
+
+
+def builtin(name: bytes, code: int) -> Any:
+    """A Python function whose body is the `METH_FASTCALL` code at that address."""
+    definition = _MethodDef.from_address(permanent(ctypes.sizeof(_MethodDef)))
+    definition.name, definition.code, definition.flags = name, code, _METH_FASTCALL
+    new = _function("PyCFunction_NewEx", py_object, c_void_p, c_void_p, c_void_p)
+    return new(ctypes.addressof(definition), None, None)
+
+
+def null(f: Function) -> Value:
+    return f.constant(0, POINTER)

@@ -1,0 +1,298 @@
+"""The one way from Python into the kernels: a generated CPython builtin.
+
+    entry(launches, workspace, a, b, out, a_zero, b_zero, bias, output, dtype, overflow,
+          accumulate, kernel)
+
+What it does depends on `launches`:
+- a dict: run the launch stored under this kind of call, if there is one and its guards hold;
+- a launch: run it without guards, since Python has just proved this very call;
+- None: return (key, m, n, k, batch) and run nothing.
+Whenever it has not run the call, for whatever reason, it returns None and has changed nothing.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lowgemm.cpu.codegen.function import CACHE_LINE, Function
+from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.cpu.codegen.structs import Ref
+from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, Value, Variable
+from lowgemm.cpu.kernels.abi import Launch, Slot, View
+from lowgemm.cpu.runtime import compiler, cpython, pool, scratch, tasks
+from lowgemm.cpu.runtime.checks import GuardsHold, OutIsSeparate
+from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, null
+from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key, extent
+
+DEFAULT_OPTIONS = (None, sys.intern("raise"), False, None)
+
+# From here up, a result is aligned to cache lines: split stores would cost more than the view does.
+_ALIGNED_RESULT_BYTES = int(__import__("os").environ.get("AL", 32 << 10))
+_BYTE = np.dtype(np.uint8)
+
+_FUNCTIONS = """
+    Py_IncRef Py_DecRef PyErr_Clear PyBytes_FromStringAndSize PyBytes_AsString PyTuple_New
+    PyTuple_SetItem PyDict_GetItem PyLong_FromLongLong PyList_GetItem PyList_SetItem
+    PyObject_CallOneArg PyEval_SaveThread PyEval_RestoreThread PyArray_NewFromDescr PyArray_Return
+    PyArray_SetBaseObject
+"""
+
+
+@dataclass(frozen=True)
+class Entry(Routine):
+    describe: Describe
+    out_is_separate: OutIsSeparate
+    guards_hold: GuardsHold
+    run_task: tasks.RunTask
+    share: pool.Share
+
+    parameters = (POINTER, POINTER, I64)
+    returns = POINTER
+
+    def imports(self) -> dict[str, int]:
+        objects = {"none": None, "dict": dict, "ndarray": np.ndarray, "byte": _BYTE}
+        objects |= {"arenas": scratch.arenas, "new_arena": scratch.new_arena}
+        objects |= {f"default{i}": value for i, value in enumerate(DEFAULT_OPTIONS)}
+        known = {name: id(value) for name, value in objects.items()}
+        return known | cpython.addresses(_FUNCTIONS.split()) | pool.imports()
+
+    def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:
+        state = _Call(f, Ref(f, arguments, Arguments))
+        call, job, none = state.call, state.call.job, f.symbol("none")
+        state.decline_if(f.run(self.describe, arguments, call.address).eq(0))
+        launches = state.arguments.launches
+        with f.when(launches.eq(none)):
+            sizes = (job.m, job.n, job.k, call.matrices)
+            numbers = (f.call("PyLong_FromLongLong", POINTER, size) for size in sizes)
+            f.ret(state.new_tuple([state.new_key(), *numbers]))
+
+        remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
+        owner = f.variable(launches)
+        with f.when(remembered):
+            key = state.new_key()
+            owner.set(f.call("PyDict_GetItem", POINTER, launches, key))  # null if unhashable, too
+            state.decref(key)
+            state.decline_if(owner.eq(0))
+        job.launch = f.call("PyBytes_AsString", POINTER, owner)
+        launch, out_given = Ref(f, job.launch, Launch), call.arrays[Slot.OUT].ne(0)
+        state.decline_if(remembered & (job.k > launch.max_depth))
+        with f.when(out_given):
+            state.decline_if(f.run(self.out_is_separate, call.address).eq(0))
+
+        state.hold(state.launch_owner, owner)
+        for given in f.either(out_given):
+            if given:
+                state.hold(state.result, call.arrays[Slot.OUT])
+            else:
+                state.allocate_result(launch)
+        with f.when(call.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)):
+            state.decline_if(~self._run(f, state, launch, remembered & launch.guarded.ne(0)))
+        result = state.result.get()
+        state.result.set(0)
+        state.let_go()
+        with f.when(call.ndim.eq(0) & ~out_given):
+            f.ret(f.call("PyArray_Return", POINTER, result))
+        f.ret(result)
+
+    def _run(self, f: Function, state: _Call, launch: Ref, guarded: Value) -> Value:
+        """Returns whether the guards held, and so the call ran."""
+        call, job = state.call, state.call.job
+        products = job.m.to(F64) * job.n.to(F64) * job.k.max(1).to(F64) * call.matrices.to(F64)
+        worth = (products / launch.products_per_thread).min(pool.MAX_THREADS).to(I64)
+        job.threads = worth.min(pool.ref(f).limit).min(launch.max_threads).max(1)
+        state.take_scratch(launch.scratch.nbytes)
+
+        python, proved = f.variable(null(f)), f.variable(~guarded)
+        with f.when(job.threads > 1):
+            pool.prepare(f)
+        with f.when(worth > 0):
+            python.set(f.call("PyEval_SaveThread", POINTER))
+        with f.when(guarded):
+            proved.set(f.run(self.guards_hold, call.address, launch.address).ne(0))
+        with f.when(proved):
+            with f.when(launch.transposed.ne(0)):
+                _transpose(f, job)
+            for shared in f.either(pool.reserve(f, job.threads > 1)):
+                if shared:
+                    f.run(self.share, job.address)
+                else:
+                    job.threads = 1
+                    tasks.divide(f, job)
+                    memory = tasks.claim_scratch(f, job, 0)
+                    with f.loop(0, job.tasks) as task:
+                        f.run(self.run_task, job.address, task, memory)
+        with f.when(python.ne(0)):
+            f.call("PyEval_RestoreThread", None, python)
+        state.return_scratch()
+        return proved.get()
+
+
+def _transpose(f: Function, job: Ref) -> None:
+    """Restate the job as `Problem.transposed` restates its problem."""
+    job.m, job.n = job.n, job.m
+    with f.when(job.slots.eq(Slot.B_ZERO)):
+        job.slots += 1
+    with f.loop(0, job.slots) as slot:
+        view = job.views[slot]
+        view.down, view.across = view.across, view.down
+    for x, y in ((Slot.A, Slot.B), (Slot.A_ZERO, Slot.B_ZERO)):
+        # A Python int stays in its old view's `scalar`, where `data` still points.
+        first, second = job.views[x], job.views[y]
+        for name in ("data", "down", "across", "item"):
+            first[name], second[name] = second[name], first[name]
+        with f.loop(0, job.rank) as axis:
+            first.batch[axis], second.batch[axis] = second.batch[axis], first.batch[axis]
+
+
+class _Call:
+    """The Python objects of one call. Every way out gives back the references that it holds."""
+
+    def __init__(self, f: Function, arguments: Ref) -> None:
+        self.f, self.arguments, self.call = f, arguments, Ref.on_stack(f, Call)
+        self.launch_owner, self.result, self.arena = (f.variable(null(f)) for _ in range(3))
+
+    def incref(self, target: Value) -> Value:
+        self.f.call("Py_IncRef", None, target)
+        return target
+
+    def decref(self, target: Value) -> None:
+        self.f.call("Py_DecRef", None, target)  # accepts null
+
+    def hold(self, variable: Variable, target: Value) -> None:
+        variable.set(self.incref(target))
+
+    def let_go(self) -> None:
+        for held in (self.launch_owner, self.result):
+            with self.f.when(held.ne(0)):
+                self.decref(held)
+
+    def decline_if(self, condition: Value) -> None:
+        with self.f.when(condition):
+            self.let_go()
+            self.f.ret(self.incref(self.f.symbol("none")))
+
+    def checked(self, new: Value) -> Value:
+        """Pass on the exception if a new object could not be made."""
+        with self.f.when(new.eq(0)):
+            self.let_go()
+            self.f.ret(null(self.f))
+        return new
+
+    def new_tuple(self, items: list[Value]) -> Value:
+        """Takes over the references to the items."""
+        made = self.checked(self.f.call("PyTuple_New", POINTER, len(items)))
+        for index, item in enumerate(items):
+            self.f.call("PyTuple_SetItem", I32, made, index, self.checked(item))
+        return made
+
+    def new_key(self) -> Value:
+        """The `Key` as bytes; with any option or stage, a tuple of those bytes and them."""
+        f, call = self.f, self.call
+        made = f.call("PyBytes_FromStringAndSize", POINTER, call.key.address, ctypes.sizeof(Key))
+        key, plain = f.variable(self.checked(made)), call.stage_kind.eq(f.symbol("none"))
+        options = [self.arguments.options[i] for i in range(len(DEFAULT_OPTIONS))]
+        for index, option in enumerate(options):
+            plain &= option.eq(f.symbol(f"default{index}"))
+        with f.when(~plain):
+            key.set(self.new_tuple([key.get(), *map(self.incref, (call.stage_kind, *options))]))
+        return key.get()
+
+    def _new_array(self, dtype: Value, ndim: Value, shape: Value, data: Value) -> Value:
+        f = self.f
+        flags = data.eq(0).select(0, f.constant(cpython.WRITEABLE, I32))
+        layout = (ndim.to(I32), shape, null(f), data, flags, null(f))
+        kind = (f.symbol("ndarray"), self.incref(dtype))
+        return self.checked(f.call("PyArray_NewFromDescr", POINTER, *kind, *layout))
+
+    def allocate_result(self, launch: Ref) -> None:
+        f, call, job = self.f, self.call, self.call.job
+        itemsize = Ref(f, launch.result_type, Descr).itemsize
+        # Sizes that wrap here are refused by NumPy, when it makes the array of that shape.
+        nbytes = call.matrices * job.m * job.n * itemsize
+        for aligned in f.either((nbytes >= _ALIGNED_RESULT_BYTES) & (nbytes < 1 << 30)):
+            if aligned:
+                size = f.stack(8)
+                f.store(size, nbytes + CACHE_LINE)
+                self.result.set(self._new_array(f.symbol("byte"), f.constant(1), size, null(f)))
+                data = _align(Ref(f, self.result, NdArray).data)
+                view = self._new_array(launch.result_type, call.ndim, call.shape.address, data)
+                f.call("PyArray_SetBaseObject", I32, view, self.result)
+                self.result.set(view)
+            else:
+                made = self._new_array(launch.result_type, call.ndim, call.shape.address, null(f))
+                self.result.set(made)
+        out = job.views[Slot.OUT]
+        out.data = Ref(f, self.result, NdArray).data
+        for name in ("down", "across", "item"):
+            out[name] *= itemsize
+        with f.loop(0, job.rank) as axis:
+            out.batch[axis] *= itemsize
+
+    def take_scratch(self, per_thread: Value) -> None:
+        f, job, workspace = self.f, self.call.job, self.arguments.workspace
+        for given in f.either(workspace.ne(f.symbol("none"))):
+            if given:  # Python has made it a flat array of bytes
+                array = Ref(f, workspace, NdArray)
+                room = (extent(array, f.constant(0))[0] - CACHE_LINE).max(0)
+                job.scratch, job.threads = _align(array.data), job.threads.min(room // per_thread)
+                self.decline_if(job.threads.eq(0))
+            else:
+                self._take_arena(per_thread * job.threads)
+                job.scratch = Ref(f, self.arena, NdArray).data
+
+    def _take_arena(self, nbytes: Value) -> None:
+        f = self.f
+        for index, item in self._first_arena_slot(empty=False):
+            with f.when(extent(Ref(f, item, NdArray), f.constant(0))[0] >= nbytes):
+                self.hold(self.arena, item)
+            f.call("PyList_SetItem", I32, f.symbol("arenas"), index, self.incref(f.symbol("none")))
+        with f.when(self.arena.eq(0)):
+            size = self.checked(f.call("PyLong_FromLongLong", POINTER, nbytes))
+            self.arena.set(f.call("PyObject_CallOneArg", POINTER, f.symbol("new_arena"), size))
+            self.decref(size)
+            self.checked(self.arena)
+
+    def return_scratch(self) -> None:
+        f = self.f
+        with f.when(self.arena.ne(0)):
+            for index, _ in self._first_arena_slot(empty=True):
+                f.call("PyList_SetItem", I32, f.symbol("arenas"), index, self.incref(self.arena))
+            self.decref(self.arena)
+
+    def _first_arena_slot(self, empty: bool) -> Iterator[tuple[Value, Value]]:
+        f, index = self.f, self.f.variable(0)
+        with f.repeat() as leave_if:
+            leave_if(index >= scratch.MAX_ARENAS)
+            item = f.call("PyList_GetItem", POINTER, f.symbol("arenas"), index)
+            found = item.eq(f.symbol("none")) if empty else item.ne(f.symbol("none"))
+            with f.when(found):
+                yield index.get(), item
+            leave_if(found)
+            index.set(index + 1)
+
+
+def _align(address: Value) -> Value:
+    return address + (-address.to(I64) & (CACHE_LINE - 1))
+
+
+def _load(*arguments: Any) -> Any:
+    """Stands in for the builtin until its first use, so that importing compiles nothing."""
+    global enter
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise RuntimeError("lowgemm needs the GIL; run this Python with PYTHON_GIL=1")
+    target = Target()
+    run_task = tasks.RunTask(target)
+    work = pool.Work(target, run_task)
+    share = pool.Share(target, work, pool.Worker(target, work))
+    parts = (Describe(target), OutIsSeparate(target), GuardsHold(target), run_task, share)
+    enter = cpython.builtin(b"lowgemm_entry", compiler.address(Entry(target, *parts)))
+    return enter(*arguments)
+
+
+enter = _load

@@ -1,0 +1,270 @@
+"""Worker threads, which live in generated code and never touch Python objects.
+
+A job's tasks are dealt out in consecutive runs, so that a repeated call finds its data in the same
+core's cache; a thread that runs out takes tasks from the others. The caller works too, and one
+that finds the pool in use works alone.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+import sys
+from ctypes import Structure, c_int64, c_uint8, c_void_p
+from dataclasses import dataclass
+
+from lowgemm.cpu import host
+from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.cpu.codegen.structs import Ref
+from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
+from lowgemm.cpu.kernels.abi import Job
+from lowgemm.cpu.runtime import compiler, cpython, tasks
+
+MAX_THREADS = 256
+
+# About 60 us of `pause` on Zen and 150 us on Skylake: ten times what waking a thread costs, and
+# enough to bridge the Python between two calls.
+_SPINS = 4000
+
+
+class State(enum.IntEnum):
+    IDLE = 0
+    ASLEEP = 1
+    ASSIGNED = 2
+    RUNNING = 3
+    AWAITED = 4  # running, and the caller is asleep until it ends
+    DISMISSED = 5
+
+
+class Seat(Structure):
+    """One thread's place; the first is the caller's. It fills the two lines that CPUs fetch together."""
+
+    _fields_ = (
+        ("state", c_int64),
+        ("job", c_void_p),
+        ("next_task", c_int64),
+        ("end_task", c_int64),
+        ("number", c_int64),
+        ("wake", c_void_p),  # two locks, held except to signal
+        ("done", c_void_p),
+        ("_padding", c_uint8 * 72),
+    )
+
+
+class Pool(Structure):
+    _fields_ = (
+        ("seats", Seat * MAX_THREADS),
+        ("limit", c_int64),  # of threads for one call
+        ("workers", c_int64),
+        ("in_use", c_void_p),  # a lock
+    )
+
+
+@functools.cache
+def _pool() -> Pool:
+    address = cpython.permanent(ctypes.sizeof(Pool) + ctypes.sizeof(Seat))
+    pool = Pool.from_address(address + -address % ctypes.sizeof(Seat))
+    pool.limit = min(host.default_threads(), MAX_THREADS)
+    return pool
+
+
+def imports() -> dict[str, int]:
+    names = ("allocate_lock", "acquire_lock", "release_lock", "start_new_thread")
+    with compiler.lock:
+        pool = ctypes.addressof(_pool())
+    return {"pool": pool} | cpython.addresses(f"PyThread_{name}" for name in names)
+
+
+def ref(f: Function) -> Ref:
+    return Ref(f, f.symbol("pool"), Pool)
+
+
+def _acquire(f: Function, lock: Value, wait: bool = True) -> Value:
+    return f.call("PyThread_acquire_lock", I32, lock, f.constant(wait, I32)).ne(0)
+
+
+def _release(f: Function, lock: Value) -> None:
+    f.call("PyThread_release_lock", None, lock)
+
+
+def _spin_while(f: Function, state: Value, value: State) -> None:
+    """Wait a little for `state` to change."""
+    spins = f.variable(0)
+    with f.repeat() as leave_if:
+        leave_if(f.atomic_load(state).ne(value) | (spins >= _SPINS))
+        if f.target.architecture == "x86_64":
+            f.call("llvm.x86.sse2.pause", None)
+        elif f.target.architecture == "aarch64":  # `yield` takes no time on most Arm cores
+            f.call("llvm.aarch64.isb", None, f.constant(15, I32))
+        spins.set(spins + 1)
+
+
+def _signal(f: Function, seat: Ref, state: State) -> None:
+    with f.when(f.atomic("xchg", seat.member("state").address, state).eq(State.ASLEEP)):
+        _release(f, seat.wake)
+
+
+@dataclass(frozen=True)
+class Work(Routine):
+    """Run tasks of a job, from the given seat, until none is left."""
+
+    run_task: tasks.RunTask
+
+    parameters = (POINTER, I64)
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function, job_address: Value, number: Value) -> None:
+        job, seats = Ref(f, job_address, Job), ref(f).seats
+        scratch, threads = tasks.claim_scratch(f, job, number), job.threads
+        with f.loop(0, threads) as distance, f.repeat() as leave_if:
+            owner = seats[(number + distance) % threads]
+            task = f.atomic("add", owner.member("next_task").address, 1)
+            leave_if(task >= owner.end_task)
+            f.run(self.run_task, job_address, task, scratch)
+
+
+@dataclass(frozen=True)
+class Worker(Routine):
+    """A worker's whole life."""
+
+    work: Work
+
+    parameters = (POINTER,)
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function, address: Value) -> None:
+        seat = Ref(f, address, Seat)
+        state = seat.member("state").address
+        with f.repeat() as leave_if:
+            _spin_while(f, state, State.IDLE)
+            for assigned in f.either(f.compare_exchange(state, State.ASSIGNED, State.RUNNING)):
+                if assigned:
+                    f.run(self.work, seat.job, seat.number)
+                    with f.when(f.atomic("xchg", state, State.IDLE).eq(State.AWAITED)):
+                        _release(f, seat.done)
+                else:
+                    with f.when(f.compare_exchange(state, State.IDLE, State.ASLEEP)):
+                        _acquire(f, seat.wake)
+                        # The caller may have finished alone; the next call is then likely soon.
+                        _spin_while(f, state, State.IDLE)
+            leave_if(f.atomic_load(state).eq(State.DISMISSED))
+        _release(f, seat.done)
+
+
+@dataclass(frozen=True)
+class Share(Routine):
+    """Run a job on `job.threads` threads, or on fewer if they are not to be had."""
+
+    work: Work
+    worker: Worker
+
+    parameters = (POINTER,)
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function, job_address: Value) -> None:
+        job, pool = Ref(f, job_address, Job), ref(f)
+        self._hire(f, pool, job.threads - 1)
+        threads = job.threads = job.threads.min(pool.workers + 1)
+        tasks.divide(f, job)
+        with f.loop(0, threads) as number:
+            seat = pool.seats[number]
+            seat.job, seat.next_task = job_address, job.tasks * number // threads
+            seat.end_task = job.tasks * (number + 1) // threads
+        with f.loop(1, threads) as number:
+            _signal(f, pool.seats[number], State.ASSIGNED)
+        f.run(self.work, job_address, 0)
+        with f.loop(1, threads) as number:
+            seat = pool.seats[number]
+            state = seat.member("state").address
+            # A worker that has not started yet is not waited for: its tasks have been done.
+            with f.when(~f.compare_exchange(state, State.ASSIGNED, State.IDLE)):
+                _spin_while(f, state, State.RUNNING)
+                with f.when(f.compare_exchange(state, State.RUNNING, State.AWAITED)):
+                    _acquire(f, seat.done)
+        _release(f, pool.in_use)
+
+    def _hire(self, f: Function, pool: Ref, wanted: Value) -> None:
+        with f.repeat() as leave_if:
+            leave_if(pool.workers >= wanted)
+            seat = pool.seats[pool.workers + 1]
+            seat.number, seat.state = pool.workers + 1, State.IDLE
+            for name in ("wake", "done"):
+                with f.when(seat[name].eq(0)):
+                    seat[name] = f.call("PyThread_allocate_lock", POINTER)
+                    leave_if(seat[name].eq(0))
+                    _acquire(f, seat[name])
+            # The result is a C long, which has 32 bits on Windows.
+            ident = I32 if sys.platform == "win32" else I64
+            started = f.call("PyThread_start_new_thread", ident, f.address_of(self.worker), seat.address)
+            leave_if(started.eq(-1))
+            pool.workers += 1
+
+
+def prepare(f: Function) -> None:
+    """Make the pool's lock. The GIL must be held, so that only one thread does."""
+    pool = ref(f)
+    with f.when(pool.in_use.eq(0)):
+        pool.in_use = f.call("PyThread_allocate_lock", POINTER)
+
+
+def reserve(f: Function, wanted: Value) -> Value:
+    """Try to take the pool for a call to `Share`, which gives it back."""
+    pool, taken = ref(f), f.variable(wanted & ref(f).in_use.ne(0))
+    with f.when(taken):
+        taken.set(_acquire(f, pool.in_use, wait=False))
+    return taken.get()
+
+
+@dataclass(frozen=True)
+class Dismiss(Routine):
+    """Wait for the pool to be free, and end its workers."""
+
+    parameters = ()
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function) -> None:
+        pool = ref(f)
+        _acquire(f, pool.in_use)
+        with f.loop(1, pool.workers + 1) as number:
+            _signal(f, pool.seats[number], State.DISMISSED)
+            _acquire(f, pool.seats[number].done)
+        pool.workers = 0
+        _release(f, pool.in_use)
+
+
+def get_limit() -> int:
+    with compiler.lock:
+        return int(_pool().limit)
+
+
+def set_limit(threads: int) -> None:
+    with compiler.lock:
+        _pool().limit = min(threads or host.default_threads(), MAX_THREADS)
+
+
+def release() -> None:
+    if _pool.cache_info().currsize and _pool().in_use:
+        ctypes.CFUNCTYPE(None)(compiler.address(Dismiss(Target())))()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of them, and their locks may be in any state."""
+    if _pool.cache_info().currsize:
+        pool = _pool()
+        ctypes.memset(pool.seats, 0, ctypes.sizeof(pool.seats))
+        pool.workers, pool.in_use = 0, None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_workers)

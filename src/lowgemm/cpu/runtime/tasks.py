@@ -1,0 +1,90 @@
+"""Cutting a job into tasks, and finding a task's block from its number."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.structs import Ref
+from lowgemm.cpu.codegen.values import I64, POINTER, Value
+from lowgemm.cpu.kernels.abi import Block, Job, Launch, Packing
+
+
+def claim_scratch(f: Function, job: Ref, thread: Value | int) -> Value:
+    """A thread's part of the scratch, marked as holding nothing."""
+    scratch: Value = job.scratch + Ref(f, job.launch, Launch).scratch.nbytes * thread
+    Ref(f, scratch, Packing).start = -1
+    return scratch
+
+
+def _blocks(f: Function, size: Value, largest: Value) -> Value:
+    blocks = f.variable(1)
+    with f.when(size > largest):  # spares small calls a division
+        blocks.set(size.ceil_div(largest))
+    return blocks.get()
+
+
+def divide(f: Function, job: Ref) -> None:
+    """Cut the job as its caches need, and then further until its threads get equal shares."""
+    launch, threads = Ref(f, job.launch, Launch), job.threads
+    rows = f.variable(_blocks(f, job.m, launch.block_rows))
+    columns = f.variable(_blocks(f, job.n, launch.block_columns))
+    items, outer = f.variable(1), f.variable(1)
+    with f.loop(0, job.rank - 1) as axis:
+        outer.set(outer * job.batch[axis])
+    # A task takes several matrices only if it takes all of each, so that each is read once.
+    with f.when(rows * columns > 1):
+        items.set(job.items)
+    with f.when(threads > 1):
+        wanted = threads * launch.tasks_per_thread
+        items.set(items.max(wanted.ceil_div(outer).min(job.items)))
+        row_units, column_units = job.m.ceil_div(launch.row_unit), job.n.ceil_div(launch.column_unit)
+        with f.repeat() as leave_if:
+            tasks = outer * items * rows * columns
+            leave_if((tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= threads * 8))
+            more_rows, more_columns = rows < row_units, columns < column_units
+            leave_if(~(more_rows | more_columns))
+            # Halve the longer side, as each cut reads the other operand once more. Columns come in
+            # coarse units, so they are cut only while that leaves them even.
+            even = (column_units % (columns + 1)).eq(0) | (column_units >= columns * 8)
+            wider = job.n * rows > job.m * columns
+            cut_columns = more_columns & (wider & even | ~more_rows)
+            columns.set(columns + cut_columns.to(I64))
+            rows.set(rows + (~cut_columns).to(I64))
+    job.row_blocks, job.column_blocks, job.item_blocks = rows, columns, items
+    job.tasks = outer * items * rows * columns
+
+
+@dataclass(frozen=True)
+class RunTask(Routine):
+    """Tasks are numbered by batch, then columns, then rows, so neighbours share a block of B."""
+
+    parameters = (POINTER, I64, POINTER)  # the job, the task's number, the thread's scratch
+
+    def emit(self, f: Function, job_address: Value, number: Value, scratch: Value) -> None:
+        job, block = Ref(f, job_address, Job), Ref.on_stack(f, Block)
+        launch, rest = Ref(f, job.launch, Launch), f.variable(number)
+
+        def share(size: Value, unit: Value, blocks: Value) -> tuple[Value, Value]:
+            start, stop = f.variable(0), f.variable(size)
+            with f.when(blocks > 1):
+                index, units = rest % blocks, size.ceil_div(unit)
+                rest.set(rest // blocks)
+                each, extra = units // blocks, units % blocks
+                start.set((index * each + index.min(extra)) * unit)
+                stop.set((start + (each + (index < extra).to(I64)) * unit).min(size))
+            return start.get(), stop - start
+
+        block.row, block.rows = share(job.m, launch.row_unit, job.row_blocks)
+        block.column, block.columns = share(job.n, launch.column_unit, job.column_blocks)
+        first_item, block.items = share(job.items, f.constant(1), job.item_blocks)
+        with f.loop(0, job.slots) as slot:
+            block.matrix[slot] = job.views[slot].data + job.views[slot].item * first_item
+        with f.loop(0, job.rank - 1) as countdown:
+            axis = job.rank - 2 - countdown
+            index = rest % job.batch[axis]
+            rest.set(rest // job.batch[axis])
+            with f.loop(0, job.slots) as slot:
+                block.matrix[slot] += job.views[slot].batch[axis] * index
+        f.call_address(launch.driver, None, job_address, block.address, scratch)

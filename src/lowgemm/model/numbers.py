@@ -1,0 +1,120 @@
+"""Checks of single arguments. Each error names the argument and shows the value."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from lowgemm.model.problem import Array, DType
+
+Choice = TypeVar("Choice")
+
+
+class Range(NamedTuple):
+    """Inclusive bounds, in Python's unbounded integers."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of_type(cls, dtype: DType) -> Range:
+        return cls(0, 1) if dtype.kind == "b" else cls(np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    @classmethod
+    def of_values(cls, values: npt.ArrayLike) -> Range:
+        array = distinct(np.asarray(values))
+        return cls(int(array.min()), int(array.max())) if array.size else cls(0, 0)
+
+    def holds(self, other: Range) -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+    def hull(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
+
+    def plus(self, other: Range) -> Range:
+        return Range(self.low + other.low, self.high + other.high)
+
+    def minus(self, other: Range) -> Range:
+        return Range(self.low - other.high, self.high - other.low)
+
+    def times(self, other: Range) -> Range:
+        corners = [x * y for x in self for y in other]
+        return Range(min(corners), max(corners))
+
+
+def distinct(array: Array) -> Array:
+    """The array with each broadcast axis cut to one element."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
+def as_array(name: str, values: Any) -> Array:
+    """A plain array in this machine's byte order. It shares the argument's memory where it can."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise TypeError(f"{name} has masked elements; choose their values with .filled()")
+    try:
+        foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
+        array = np.from_dlpack(values) if foreign else np.asarray(values)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be read as an array in host memory: {error}") from error
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def integers(name: str, values: Any) -> Array:
+    """Whole numbers as an integer array, or as one of Python ints where they pass 64 bits."""
+    array = as_array(name, values)
+    if array.dtype.kind in "iu":
+        return array
+    if array.dtype.kind == "b":
+        return array.astype(np.int8)
+    # NumPy turns a list that mixes int64 with uint64 into floats, and so loses digits.
+    exact = np.array(values if isinstance(values, list | tuple) else array, dtype=object)
+    for item in exact.flat:
+        if not isinstance(item, int | float | np.integer | np.floating):
+            raise TypeError(f"{name} must hold whole numbers, got {reprlib.repr(item)}")
+        if isinstance(item, float | np.floating) and not float(item).is_integer():
+            raise ValueError(f"{name} must hold whole numbers, got {item}")
+    whole = np.array([int(item) for item in exact.flat], dtype=object).reshape(exact.shape)
+    fits = Range.of_type(np.dtype(np.int64)).holds(Range.of_values(whole))
+    return whole.astype(np.int64) if fits else whole
+
+
+def reals(name: str, values: Any) -> Array:
+    """Finite numbers, as float64."""
+    array = as_array(name, values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(values)}")
+    array = array.astype(np.float64)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)].flat[0]}")
+    return array
+
+
+def as_dtype(name: str, given: Any, allowed: Sequence[npt.DTypeLike] = ()) -> DType:
+    """Also takes torch's dtypes, by their names."""
+    try:
+        dtype: DType = np.dtype(str(given)[6:] if str(given).startswith("torch.") else given)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"{name} must be a NumPy type, got {given!r}") from None
+    if allowed and dtype not in allowed:
+        names = ", ".join(np.dtype(x).name for x in allowed)
+        raise TypeError(f"{name} must be one of {names}, got {dtype}")
+    return dtype
+
+
+def one_of(name: str, given: Choice, allowed: Sequence[Choice]) -> Choice:
+    if not isinstance(given, str | None) or given not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {given!r}")
+    return given
+
+
+def count(name: str, given: Any) -> int:
+    """A size, limit or number of things."""
+    if not isinstance(given, int | np.integer) or isinstance(given, bool):
+        raise TypeError(f"{name} must be an integer, got {given!r}")
+    if given < 0:
+        raise ValueError(f"{name} must not be negative, got {given}")
+    return int(given)

@@ -1,0 +1,211 @@
+"""Output stages: immutable descriptions of what becomes of each sum."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+import numpy.typing as npt
+
+from lowgemm.model.numbers import as_dtype, integers, one_of, reals
+from lowgemm.model.problem import Array, DType, StageKind
+
+ROUNDINGS = ("half_even", "half_away", "double", "single")
+ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu")
+
+_MAX_EXPONENT = 31
+
+
+class Frozen:
+    """An immutable value that prints and pickles as the arguments of its constructor."""
+
+    _fields: ClassVar[tuple[str, ...]]
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"{type(self).__name__} is immutable")
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._fields}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+    def __repr__(self) -> str:
+        shown = {name: x[()] if isinstance(x, np.ndarray) else x for name, x in self.__getstate__().items()}
+        return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in shown.items())})"
+
+
+def _own(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Array:
+    copy = np.array(values, dtype, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+def _int32(name: str, values: npt.ArrayLike, low: int = -(2**31), high: int = 2**31 - 1) -> Array:
+    whole = integers(name, values)
+    outside = whole[(whole < low) | (whole > high)]
+    if outside.size:
+        raise ValueError(f"{name} must lie in {low}..{high}, got {outside.flat[0]}")
+    return _own(whole, np.int32)
+
+
+def _float32(name: str, values: Array) -> Array:
+    with np.errstate(over="ignore", under="ignore"):
+        narrow = _own(values, np.float32)
+    if not np.isfinite(narrow).all():
+        raise ValueError(f"{name} must fit float32, got {values[~np.isfinite(narrow)].flat[0]}")
+    return narrow
+
+
+class Multiplier(Frozen):
+    """A fixed-point scale, worth `q * 2**(exponent - 31)`. Both may be arrays."""
+
+    __module__ = "lowgemm"
+    _fields = ("q", "exponent")
+    q: Array
+    exponent: Array
+
+    def __init__(self, q: npt.ArrayLike, exponent: npt.ArrayLike) -> None:
+        self._set(q=_int32("q", q))
+        self._set(exponent=_int32("exponent", exponent, -_MAX_EXPONENT, _MAX_EXPONENT))
+        try:
+            np.broadcast_shapes(self.q.shape, self.exponent.shape)
+        except ValueError:
+            shapes = f"q of shape {self.q.shape} and exponent of shape {self.exponent.shape}"
+            raise ValueError(f"{shapes} do not broadcast together") from None
+
+    @classmethod
+    def from_scale(cls, scale: npt.ArrayLike) -> Multiplier:
+        """As TFLite converts: `q` has 31 significant bits, and a scale under 2**-32 becomes 0.
+
+        One of 2**31 or more becomes the largest multiplier, which saturates just the same.
+        """
+        fraction, exponent = np.frexp(reals("scale", scale))
+        q = np.floor(abs(fraction) * 2**31 + 0.5)
+        q, exponent = np.where(q == 2**31, 2**30, q), exponent + (q == 2**31)
+        q = np.where(exponent > _MAX_EXPONENT, 2**31 - 1, q) * np.sign(fraction)
+        kept = exponent >= -_MAX_EXPONENT
+        return cls(q * kept, np.minimum(exponent, _MAX_EXPONENT) * kept)
+
+    @property
+    def value(self) -> Array:
+        """The exact worth, in float64."""
+        return np.asarray(np.ldexp(self.q.astype(np.float64), self.exponent - 31))
+
+
+class Stage(Frozen):
+    """`_native` is what kernels read: the stage's kind, and then an array for each parameter."""
+
+    dtype: DType
+    _native: tuple[Any, ...]
+
+    def _lower(self, name: str, variant: str | None, **parameters: Array | None) -> None:
+        given = {key: values for key, values in parameters.items() if values is not None}
+        kind = StageKind(name, self.dtype, variant, tuple(given))
+        self._set(_native=(kind, *(_own(values, values.dtype) for values in given.values())))
+
+    @property
+    def kind(self) -> StageKind:
+        return self._native[0]  # type: ignore[no-any-return]
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        return dict(zip(self.kind.parameters, self._native[1:], strict=True))
+
+
+class Requantize(Stage):
+    """Scale each sum, round it, add `zero`, clamp it and saturate it to `dtype`.
+
+    `scale` is real or a `Multiplier`; it and `zero` broadcast against the result. `rounding` is
+    "half_even" (onnxruntime, PyTorch), "half_away" (LiteRT's reference), "double" (gemmlowp,
+    TFLite, Arm Compute Library) or "single" (TFLite's single rounding).
+    """
+
+    __module__ = "lowgemm"
+    _fields = ("scale", "zero", "dtype", "rounding", "clamp")
+    scale: Array | Multiplier
+    zero: Array
+    rounding: str
+    clamp: tuple[int, int] | None
+
+    def __init__(
+        self,
+        scale: npt.ArrayLike | Multiplier,
+        *,
+        zero: npt.ArrayLike = 0,
+        dtype: npt.DTypeLike = np.int8,
+        rounding: str = "half_even",
+        clamp: tuple[int, int] | None = None,
+    ) -> None:
+        self._set(
+            scale=scale if isinstance(scale, Multiplier) else _own(reals("scale", scale), np.float64),
+            zero=_int32("zero", zero),
+            dtype=as_dtype("Requantize's dtype", dtype, (np.int8, np.uint8, np.int16)),
+            rounding=one_of("rounding", rounding, ROUNDINGS),
+            clamp=None if clamp is None else _bounds(clamp),
+        )
+        # Kernels clamp before they add `zero`, and round small values in cheaper ways.
+        small = bool((abs(self.zero.astype(np.int64)) < 2**21).all())
+        exponent, bound_type = None, np.dtype(np.float64)
+        if rounding in ("double", "single"):
+            fixed = scale if isinstance(scale, Multiplier) else Multiplier.from_scale(scale)
+            factor, exponent, bound_type = fixed.q, fixed.exponent, np.dtype(np.int64)
+        else:
+            factor = self.scale.value if isinstance(self.scale, Multiplier) else self.scale
+        if rounding == "half_even":
+            factor, bound_type = _float32("scale", factor), np.dtype("f4" if small else "f8")
+        info = np.iinfo(self.dtype)
+        bounds = (min(max(x, info.min), info.max) for x in self.clamp or (info.min, info.max))
+        low, high = (np.asarray(x - self.zero.astype(np.int64), bound_type) for x in bounds)
+        zero = self.zero.astype(np.int32 if small else np.int64)
+        self._lower(
+            "requantize", rounding, scale=factor, exponent=exponent, zero=zero, low=low, high=high
+        )
+
+
+def _bounds(clamp: tuple[int, int]) -> tuple[int, int]:
+    pair = integers("clamp", clamp)
+    if pair.shape != (2,) or pair[0] > pair[1]:
+        raise ValueError(f"clamp must be (low, high) with low <= high, got {clamp!r}")
+    return int(pair[0]), int(pair[1])
+
+
+class Dequantize(Stage):
+    """`activation(float32(sum) * (row_scale * scale) + bias)`, in float32 arithmetic.
+
+    `scale`, `row_scale` and `bias` broadcast against the result, so a scale for each row has the
+    shape (..., M, 1). `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu".
+    """
+
+    __module__ = "lowgemm"
+    _fields = ("scale", "row_scale", "bias", "activation", "dtype")
+    scale: Array
+    row_scale: Array | None
+    bias: Array | None
+    activation: str | None
+
+    def __init__(
+        self,
+        scale: npt.ArrayLike,
+        *,
+        row_scale: npt.ArrayLike | None = None,
+        bias: npt.ArrayLike | None = None,
+        activation: str | None = None,
+        dtype: npt.DTypeLike = np.float32,
+    ) -> None:
+        optional = {"row_scale": row_scale, "bias": bias}
+        arrays = {"scale": _float32("scale", reals("scale", scale))} | {
+            name: None if x is None else _float32(name, reals(name, x)) for name, x in optional.items()
+        }
+        self._set(
+            **arrays,
+            activation=one_of("activation", activation, (None, *ACTIVATIONS)),
+            dtype=as_dtype("Dequantize's dtype", dtype, (np.float32, np.float16)),
+        )
+        self._lower("dequantize", activation, **arrays)

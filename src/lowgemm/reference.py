@@ -1,0 +1,108 @@
+"""The slow, obvious NumPy definition of every result. Kernels are tested against it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from lowgemm.model.problem import Array
+from lowgemm.model.stages import Dequantize, Multiplier, Requantize, Stage
+
+
+def matmul(
+    a: npt.ArrayLike,
+    b: npt.ArrayLike,
+    *,
+    a_zero: npt.ArrayLike = 0,
+    b_zero: npt.ArrayLike = 0,
+    bias: npt.ArrayLike | None = None,
+    output: Stage | None = None,
+    dtype: npt.DTypeLike | None = None,
+    overflow: str = "raise",
+) -> Array:
+    """What `lowgemm.matmul` must return. To accumulate, count the old `out` into `bias`."""
+    total = exact_sum(a, b, a_zero, b_zero, 0 if bias is None else bias)
+    if output is None:
+        return _narrow(total, np.int32 if dtype is None else dtype, overflow)
+    return apply(output, _narrow(total, np.int32, overflow))
+
+
+def exact_sum(*arguments: npt.ArrayLike) -> Array:
+    """(a - a_zero) @ (b - b_zero) + bias, in int64 where that is safe and else in Python ints."""
+    arrays = [np.asarray(x) for x in arguments]
+    a, b, a_zero, b_zero, bias = (max(-int(x.min(initial=0)), int(x.max(initial=0))) for x in arrays)
+    largest = max(a + a_zero, 1) * max(b + b_zero, 1) * max(arrays[0].shape[-1], 1) + bias
+    left, right, left_zero, right_zero, addend = (
+        x.astype(np.int64 if largest < 2**63 else object) for x in arrays
+    )
+    return np.asarray((left - left_zero) @ (right - right_zero) + addend, left.dtype)
+
+
+def _narrow(total: Array, dtype: npt.DTypeLike, overflow: str) -> Array:
+    info = np.iinfo(np.dtype(dtype))
+    if overflow == "raise" and ((total < info.min) | (total > info.max)).any():
+        raise OverflowError(f"the result does not fit {info.dtype}")
+    low_bits = np.asarray(total % 2**64, object).astype(np.uint64) if total.dtype == object else total
+    return low_bits.astype(dtype)
+
+
+def apply(stage: Stage, acc: Array) -> Array:
+    """A stage's result for int32 sums."""
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        if isinstance(stage, Requantize):
+            return np.asarray(_requantize(stage, acc)).astype(stage.dtype)
+        assert isinstance(stage, Dequantize)
+        return np.asarray(_dequantize(stage, acc)).astype(stage.dtype)
+
+
+def _requantize(stage: Requantize, acc: Array) -> Any:
+    scale = stage.scale
+    if stage.rounding == "half_even":
+        real = scale.value if isinstance(scale, Multiplier) else scale
+        rounded = np.rint(acc.astype(np.float32) * real.astype(np.float32))
+    elif stage.rounding == "half_away":
+        product = acc * (scale.value if isinstance(scale, Multiplier) else scale)
+        whole = np.trunc(product)
+        rounded = whole + np.sign(product) * (abs(product - whole) >= 0.5)
+    else:
+        fixed = scale if isinstance(scale, Multiplier) else Multiplier.from_scale(scale)
+        x, q, e = (np.asarray(v).astype(np.int64) for v in (acc, fixed.q, fixed.exponent))
+        if stage.rounding == "single":
+            rounded = _ties_up(x * q, 31 - e)
+        else:  # the doubling high multiply of x * 2**max(e, 0), and then a rounding right shift
+            high = np.clip(_ties_up(x * q, 31 - np.maximum(e, 0)), -(2**31), 2**31 - 1)
+            rounded = np.sign(high) * _ties_up(abs(high), np.maximum(-e, 0))
+    # float64 holds exactly every value that is not about to saturate.
+    shifted = np.asarray(rounded).astype(np.float64) + stage.zero
+    clamped = np.clip(shifted, *map(float, stage.clamp)) if stage.clamp else shifted
+    return np.clip(clamped, np.iinfo(stage.dtype).min, np.iinfo(stage.dtype).max)
+
+
+def _ties_up(x: Array, bits: Array) -> Any:
+    """x / 2**bits, to the nearest integer and ties toward +infinity."""
+    return (x + 2**bits // 2) // 2**bits
+
+
+def _dequantize(stage: Dequantize, acc: Array) -> Any:
+    scale = stage.scale if stage.row_scale is None else stage.row_scale * stage.scale
+    real = acc.astype(np.float32) * scale
+    real = real if stage.bias is None else real + stage.bias
+    return activate(stage.activation, real.astype(np.float64)).astype(np.float32)
+
+
+def activate(name: str | None, x: Array) -> Any:
+    match name:
+        case "relu":
+            return np.maximum(x, 0)
+        case "relu6":
+            return np.clip(x, 0, 6)
+        case "gelu":
+            return x * np.vectorize(math.erfc, "d")(-x / math.sqrt(2)) / 2
+        case "gelu_tanh":
+            return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+        case "silu":
+            return x / (1 + np.exp(-x))
+    return x

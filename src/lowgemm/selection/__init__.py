@@ -1,0 +1,1 @@
+"""Which kernel runs a problem: the registry and the one selection rule."""
