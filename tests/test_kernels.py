@@ -39,7 +39,9 @@ def operands(kernel, rng, m, n, k, types=(np.int8, np.int8), edge="end", batch=(
 def test_sizes_around_every_tile_edge(kernel, edge):
     rng, dot = seeded(kernel.name, edge), kernel.dot
     heights = [*range(1, 2 * dot.rows + 2), 33, 97]
-    widths = around(1, 3, *range(dot.lanes, dot.columns + 1, dot.lanes), 2 * dot.columns + dot.lanes)
+    widths = around(
+        1, 3, *range(dot.lanes, dot.columns + 1, dot.lanes), 2 * dot.columns + dot.lanes
+    )
     depths = around(1, dot.group, 4 * dot.group, dot.elements, 2 * dot.elements + dot.group)
     for m, n in itertools.product(heights, widths):
         for k in rng.choice(depths, 2):

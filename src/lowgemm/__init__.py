@@ -7,14 +7,15 @@ from lowgemm.api.runtime import get_num_threads, release, set_num_threads
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
-from lowgemm.model.stages import Dequantize, Multiplier, Requantize
-from lowgemm.selection.registry import kernels
+from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize
+from lowgemm.selection.registry import kernels, register, unregister
 from lowgemm.selection.rule import Select
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Attribute",
+    "Blend",
     "Dequantize",
     "Kernel",
     "Multiplier",
@@ -29,6 +30,8 @@ __all__ = [
     "matmul",
     "pack",
     "plan",
+    "register",
     "release",
     "set_num_threads",
+    "unregister",
 ]

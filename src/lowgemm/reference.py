@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model.problem import Array
-from lowgemm.model.stages import Dequantize, Multiplier, Requantize, Stage
+from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
 
 
 def matmul(
@@ -22,18 +22,31 @@ def matmul(
     output: Stage | None = None,
     dtype: npt.DTypeLike | None = None,
     overflow: str = "raise",
+    previous: npt.ArrayLike = 0,
 ) -> Array:
-    """What `lowgemm.matmul` must return. To accumulate, count the old `out` into `bias`."""
-    total = exact_sum(a, b, a_zero, b_zero, 0 if bias is None else bias)
+    """What `lowgemm.matmul` must return, up to the rounding of float sums.
+
+    `previous` is what `out` held, for a `Blend`. To accumulate, count it into `bias`.
+    """
+    a, b, bias = np.asarray(a), np.asarray(b), 0 if bias is None else bias
+    if a.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            real = a.astype(np.float64) @ b.astype(np.float64) + bias
+            real = _blend(output, real, previous) if isinstance(output, Blend) else real
+            return np.asarray(real).astype(dtype or np.result_type(a, b))
+    total = exact_sum(a, b, a_zero, b_zero, bias)
     if output is None:
-        return _narrow(total, np.int32 if dtype is None else dtype, overflow)
-    return apply(output, _narrow(total, np.int32, overflow))
+        default = np.int32 if a.itemsize == b.itemsize == 1 else np.int64
+        return _narrow(total, default if dtype is None else dtype, overflow)
+    return apply(output, _narrow(total, np.int32, overflow), previous)
 
 
 def exact_sum(*arguments: npt.ArrayLike) -> Array:
     """(a - a_zero) @ (b - b_zero) + bias, in int64 where that is safe and else in Python ints."""
     arrays = [np.asarray(x) for x in arguments]
-    a, b, a_zero, b_zero, bias = (max(-int(x.min(initial=0)), int(x.max(initial=0))) for x in arrays)
+    a, b, a_zero, b_zero, bias = (
+        max(-int(x.min(initial=0)), int(x.max(initial=0))) for x in arrays
+    )
     largest = max(a + a_zero, 1) * max(b + b_zero, 1) * max(arrays[0].shape[-1], 1) + bias
     left, right, left_zero, right_zero, addend = (
         x.astype(np.int64 if largest < 2**63 else object) for x in arrays
@@ -45,15 +58,20 @@ def _narrow(total: Array, dtype: npt.DTypeLike, overflow: str) -> Array:
     info = np.iinfo(np.dtype(dtype))
     if overflow == "raise" and ((total < info.min) | (total > info.max)).any():
         raise OverflowError(f"the result does not fit {info.dtype}")
-    low_bits = np.asarray(total % 2**64, object).astype(np.uint64) if total.dtype == object else total
+    low_bits = (
+        np.asarray(total % 2**64, object).astype(np.uint64) if total.dtype == object else total
+    )
     return low_bits.astype(dtype)
 
 
-def apply(stage: Stage, acc: Array) -> Array:
+def apply(stage: Stage, acc: Array, previous: npt.ArrayLike = 0) -> Array:
     """A stage's result for int32 sums."""
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         if isinstance(stage, Requantize):
             return np.asarray(_requantize(stage, acc)).astype(stage.dtype)
+        if isinstance(stage, Blend):
+            rounded = np.rint(_blend(stage, acc.astype(np.float64), previous))
+            return np.asarray(np.clip(rounded, -(2**31), 2**31 - 1)).astype(np.int32)
         assert isinstance(stage, Dequantize)
         return np.asarray(_dequantize(stage, acc)).astype(stage.dtype)
 
@@ -84,6 +102,11 @@ def _requantize(stage: Requantize, acc: Array) -> Any:
 def _ties_up(x: Array, bits: Array) -> Any:
     """x / 2**bits, to the nearest integer and ties toward +infinity."""
     return (x + 2**bits // 2) // 2**bits
+
+
+def _blend(stage: Blend, acc: Array, previous: npt.ArrayLike) -> Any:
+    kept = stage.beta * np.asarray(previous, np.float64) if stage.beta else 0
+    return stage.alpha * acc + kept + stage.offset
 
 
 def _dequantize(stage: Dequantize, acc: Array) -> Any:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowgemm.api.operands import Shape, batch_shape, check_operand, default_type, result_shape
+from lowgemm.api.operands import (
+    FLOATS,
+    Shape,
+    batch_shape,
+    check_operand,
+    default_type,
+    result_shape,
+)
 from lowgemm.api.packed import Packed
 from lowgemm.model.numbers import as_array, as_dtype, integers, one_of
 from lowgemm.model.problem import Array, DType
-from lowgemm.model.stages import Stage
+from lowgemm.model.stages import Blend, Stage
 from lowgemm.selection import registry
 
 _INT64 = range(-(2**63), 2**63)
@@ -39,7 +47,7 @@ class Call(NamedTuple):
             as_array("a", a),
             b if isinstance(b, Packed) else as_array("b", b),
             None if out is None else _as_destination(out),
-            *(as_array(n, x) if hasattr(x, "__dlpack__") else x for n, x in zip(names, parameters, strict=True)),
+            *map(_as_parameter, names, parameters),
             *self[6:],
         )
 
@@ -54,16 +62,23 @@ class Call(NamedTuple):
         if not isinstance(self.accumulate, int | np.bool_):
             raise TypeError(f"accumulate must be True or False, got {self.accumulate!r}")
         if self.output is not None:
-            _check_stage(self.output, shape)
+            _check_stage(self, shape)
         if self.accumulate and (self.out is None or self.output is not None):
             raise ValueError("accumulate=True needs out= to add to, and takes no output stage")
         if self.out is not None and self.out.shape != shape:
             raise ValueError(f"out has shape {self.out.shape}, but the result has shape {shape}")
         self._check_result_type()
+        if self.is_float:
+            for name in ("a_zero", "b_zero"):
+                if np.any(integers(name, getattr(self, name))):
+                    raise TypeError(
+                        f"floats take no zero points, but {name} is {getattr(self, name)!r}"
+                    )
+            return self._replace(a_zero=0, b_zero=0, bias=_bias(self.bias, shape, _float_bias))
         return self._replace(
             a_zero=_zero_point("a_zero", self.a_zero, (*batch, *a.shape[-2:]), -1),
             b_zero=_zero_point("b_zero", self.b_zero, (*batch, *b.shape[-2:]), -min(b.ndim, 2)),
-            bias=None if self.bias is None else _bias(self.bias, shape),
+            bias=_bias(self.bias, shape, _integer_bias),
         )
 
     @property
@@ -71,12 +86,19 @@ class Call(NamedTuple):
         return result_shape(self.a.shape, self.b.shape)
 
     @property
+    def is_float(self) -> bool:
+        return bool(self.a.dtype.kind == "f")
+
+    @property
     def result_type(self) -> DType:
         return next(iter(self._stated_types().values()), default_type(self.a.dtype, self.b.dtype))
 
     def _stated_types(self) -> dict[str, DType]:
+        blends_integers = isinstance(self.output, Blend) and not self.is_float
         stated = {
-            "the output stage": getattr(self.output, "dtype", None),
+            "the output stage": np.int32
+            if blends_integers
+            else getattr(self.output, "dtype", None),
             "out": getattr(self.out, "dtype", None),
             "dtype": self.dtype,
         }
@@ -85,12 +107,22 @@ class Call(NamedTuple):
     def _check_result_type(self) -> None:
         stated = self._stated_types()
         if len(set(stated.values())) > 1:
-            raise TypeError("the result types disagree: " + ", ".join(f"{n} has {x}" for n, x in stated.items()))
-        if self.output is None and self.result_type.kind not in "iu":
+            raise TypeError(
+                "the result types disagree: " + ", ".join(f"{n} has {x}" for n, x in stated.items())
+            )
+        if self.is_float and self.result_type not in FLOATS:
+            raise TypeError(
+                f"{next(iter(stated))} has type {self.result_type}, but a product of floats is float32 or float16"
+            )
+        if self.result_type.kind not in "iu" and not self.is_float and self.output is None:
             raise TypeError(
                 f"{next(iter(stated))} has type {self.result_type}, but a product of integers is an "
                 "integer; for floats pass output=Dequantize(scale)"
             )
+
+
+def _as_parameter(name: str, given: Any) -> Any:
+    return as_array(name, given) if hasattr(given, "__dlpack__") else given
 
 
 def _as_destination(out: Any) -> Array:
@@ -109,11 +141,18 @@ def _check_broadcast(name: str, shape: Shape, against: str, target: Shape) -> No
         raise ValueError(f"{name} of shape {shape} does not broadcast to {against}, {target}{hint}")
 
 
-def _check_stage(stage: Any, shape: Shape) -> None:
+def _check_stage(call: Call, shape: Shape) -> None:
+    stage = call.output
     if not isinstance(stage, Stage):
         raise TypeError(f"output must be a stage such as Requantize or Dequantize, got {stage!r}")
+    if call.is_float and not isinstance(stage, Blend):
+        raise TypeError(f"{type(stage).__name__} takes integer sums, but a has type {call.a.dtype}")
+    if isinstance(stage, Blend) and stage.beta and call.out is None:
+        raise ValueError(f"Blend with beta={stage.beta} needs out= to scale")
     for name, values in stage.parameters.items():
-        _check_broadcast(f"{type(stage).__name__}'s {name}", values.shape, "the result's shape", shape)
+        _check_broadcast(
+            f"{type(stage).__name__}'s {name}", values.shape, "the result's shape", shape
+        )
 
 
 def _is_plain_integer(value: Any) -> bool:
@@ -136,19 +175,32 @@ def _zero_point(name: str, given: Any, shape: Shape, depth_axis: int) -> Array |
         return 0
     first: Array = zero.take([0], depth_axis)
     if (zero != first).any():
-        raise ValueError(f"{name} of shape {zero.shape} must be constant along K, its axis {depth_axis}")
+        raise ValueError(
+            f"{name} of shape {zero.shape} must be constant along K, its axis {depth_axis}"
+        )
     return first
 
 
-def _bias(given: Any, shape: Shape) -> Array | int:
-    if _is_plain_integer(given):
-        return int(given)
+def _bias(given: Any, shape: Shape, convert: Callable[[Any], Array]) -> Array | int | None:
+    if given is None or _is_plain_integer(given):
+        return None if given is None else int(given)
+    bias = convert(given)
+    _check_broadcast("bias", bias.shape, "the result's shape", shape)
+    return bias
+
+
+def _integer_bias(given: Any) -> Array:
     dtype = getattr(given, "dtype", None)
     if isinstance(given, float) or (dtype is not None and dtype.kind == "f"):
         raise TypeError(
             f"bias has type {dtype or 'float'}, but it is added to an integer sum; "
             "pass a float bias to Dequantize(scale, bias=...)"
         )
-    bias = integers("bias", given)
-    _check_broadcast("bias", bias.shape, "the result's shape", shape)
-    return bias
+    return integers("bias", given)
+
+
+def _float_bias(given: Any) -> Array:
+    bias = as_array("bias", given)
+    if bias.dtype.kind not in "biuf":
+        raise TypeError(f"bias must hold real numbers, got type {bias.dtype}")
+    return bias.astype(np.float32) if bias.dtype.kind == "b" or bias.itemsize > 8 else bias

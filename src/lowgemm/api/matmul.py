@@ -7,13 +7,12 @@ from typing import Any
 import numpy.typing as npt
 
 from lowgemm.api.call import Call
-from lowgemm.api.execute import Context, multiply
-from lowgemm.cpu.launch import Compiled
+from lowgemm.api.execute import multiply
+from lowgemm.api.run import Context
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.stages import Stage
-from lowgemm.selection.registry import Choice
+from lowgemm.selection.registry import Choice, launches
 
-launches: dict[Any, Compiled] = {}  # by kind of call
 _CONTEXT = Context(launches)
 
 
@@ -38,7 +37,8 @@ def matmul(
         a_zero, b_zero: Whole numbers that broadcast against their operand and are constant along K.
         bias: Added to the sum; it broadcasts against the result.
         output: A stage, such as `Requantize` or `Dequantize`, fused into the kernel.
-        dtype: The result's type. 8-bit operands default to int32.
+        dtype: The result's type. It defaults to int32 for 8-bit operands, int64 for wider
+            integers, and the wider of two float types.
         overflow: "raise" for an `OverflowError` if an element does not fit, or "wrap".
         out: Where to write the result. It may overlap an input, and an error leaves it unchanged.
         accumulate: Add the result to `out`.

@@ -10,6 +10,8 @@ from lowgemm.model.problem import MAX_DIMENSIONS, DType
 
 Shape = tuple[int, ...]
 
+FLOATS = (np.dtype(np.float16), np.dtype(np.float32))
+
 
 class Operand(Protocol):
     @property
@@ -21,17 +23,24 @@ class Operand(Protocol):
 
 def check_operand(name: str, operand: Operand) -> None:
     dtype, ndim = operand.dtype, len(operand.shape)
-    if dtype.kind not in "biu" or dtype.itemsize > 1:
+    if dtype.kind not in "biu" and dtype not in FLOATS:
         raise TypeError(
-            f"{name} has type {dtype}, but lowgemm multiplies bool, int8 and uint8; "
-            "convert it with .astype(), or call numpy.matmul"
+            f"{name} has type {dtype}, but lowgemm multiplies bool, integers, float16 and float32; "
+            "convert it with .astype(np.float32), or call numpy.matmul"
         )
     if not 1 <= ndim <= MAX_DIMENSIONS:
         raise ValueError(f"{name} must have 1 to {MAX_DIMENSIONS} dimensions, got {ndim}")
 
 
 def default_type(a: DType, b: DType) -> DType:
-    return np.dtype(np.int32)
+    if (a.kind == "f") != (b.kind == "f"):
+        raise TypeError(
+            f"a has type {a} and b has type {b}, but integers and floats do not mix; "
+            "convert one with .astype(), or call numpy.matmul"
+        )
+    if a.kind == "f":
+        return np.promote_types(a, b)
+    return np.dtype(np.int32 if a.itemsize == b.itemsize == 1 else np.int64)
 
 
 def batch_shape(a: Shape, b: Shape) -> Shape:

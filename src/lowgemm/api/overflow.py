@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import sys
 
 import numpy as np
 
 from lowgemm.api.call import Call
 from lowgemm.api.packed import Packed
-from lowgemm.cpu.kernels.abi import Slot
-from lowgemm.model.numbers import Range
-from lowgemm.model.problem import DType, Problem
-
-_ZERO = Range(0, 0)
-
-
-class Licence(NamedTuple):
-    """Every call of a kind is safe up to this K, if the values in these slots are in range."""
-
-    max_depth: int
-    guards: dict[Slot, Range]
+from lowgemm.model.numbers import Range, Ranges
+from lowgemm.model.problem import DType
 
 
 def checked_type(call: Call) -> DType:
@@ -27,47 +17,24 @@ def checked_type(call: Call) -> DType:
     return call.result_type if call.output is None else np.dtype(np.int32)
 
 
-def _sum_range(a: Range, b: Range, a_zero: Range, b_zero: Range, depth: int) -> Range:
-    return a.minus(a_zero).times(b.minus(b_zero)).times(Range(depth, depth))
+def safe_depth(ranges: Ranges, dtype: DType) -> int:
+    """The greatest K at which no sum of such values can leave `dtype`; negative if there is none."""
+    term = ranges.a.minus(ranges.a_zero).times(ranges.b.minus(ranges.b_zero))
+    room, addends = Range.of_type(dtype), ranges.bias.plus(ranges.out)
+    if not room.holds(addends):
+        return -1
+    upwards = (room.high - addends.high) // term.high if term.high > 0 else sys.maxsize
+    downwards = (room.low - addends.low) // term.low if term.low < 0 else sys.maxsize
+    return min(upwards, downwards, sys.maxsize)
 
 
-def bounds(call: Call, scan: bool) -> Range:
-    """Holds every element of the true sum. Only with `scan` are the operands' values read."""
-    a, b = (Range.of_type(operand.dtype) for operand in (call.a, call.b))
-    if scan:
-        a = Range.of_values(call.a)
-        b = call.b._range if isinstance(call.b, Packed) else Range.of_values(call.b)
-    zeros = Range.of_values(call.a_zero), Range.of_values(call.b_zero)
-    total = _sum_range(a, b, *zeros, call.a.shape[-1])
-    for addend in (call.bias, call.out if call.accumulate else None):
-        total = total if addend is None else total.plus(Range.of_values(addend))
-    return total
-
-
-def surely_fits(call: Call, dtype: DType) -> bool:
-    return any(Range.of_type(dtype).holds(bounds(call, scan)) for scan in (False, True))
-
-
-def licence(call: Call, problem: Problem) -> Licence | None:
-    """The widest conditions, including this call's K and zero points, that rule out overflow."""
-    if call.overflow == "wrap":
-        return Licence(2**63 - 1, {})
-    a, b = (Range.of_type(dtype) for dtype in problem.factors)
-    guards = {}
-    if problem.a_zero:
-        guards[Slot.A_ZERO] = a.hull(Range.of_values(call.a_zero))
-    if problem.b_zero:
-        guards[Slot.B_ZERO] = b.hull(Range.of_values(call.b_zero))
-    zeros = guards.get(Slot.A_ZERO, _ZERO), guards.get(Slot.B_ZERO, _ZERO)
-    addends = [Slot.BIAS] * bool(problem.bias) + [Slot.OUT] * problem.accumulate
-    room = Range.of_type(checked_type(call))
-    for depth in (max(problem.k, problem.rounded().k), problem.k):
-        total = _sum_range(a, b, *zeros, depth)
-        if room.holds(total):
-            shares = max(len(addends), 1)
-            spare = Range(-((total.low - room.low) // shares), (room.high - total.high) // shares)
-            return Licence(depth, guards | dict.fromkeys(addends, spare))
-    return None
+def actual_ranges(call: Call) -> Ranges:
+    """Reads every value."""
+    b = call.b._range if isinstance(call.b, Packed) else Range.of_values(call.b)
+    rest = (call.a_zero, call.b_zero, call.bias, call.out if call.accumulate else None)
+    return Ranges(
+        Range.of_values(call.a), b, *(Range.of_values(0 if x is None else x) for x in rest)
+    )
 
 
 def check(found: Range, call: Call) -> None:
@@ -78,7 +45,9 @@ def check(found: Range, call: Call) -> None:
         return
     cause = f"the sum reaches {found.high if found.high > room.high else found.low}"
     if call.output is not None:
-        raise OverflowError(f"{cause}, but an output stage takes int32; without the stage, {_remedy(found)}")
+        raise OverflowError(
+            f"{cause}, but an output stage takes int32; without the stage, {_remedy(found)}"
+        )
     raise OverflowError(f"{cause}, which does not fit {dtype}; {_remedy(found)}")
 
 

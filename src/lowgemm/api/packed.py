@@ -8,9 +8,10 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.api.operands import check_operand
-from lowgemm.cpu import catalog
-from lowgemm.cpu.kernels import panels
-from lowgemm.model.numbers import Range, as_array
+from lowgemm.cpu import isa
+from lowgemm.cpu.kernels.panels import Panels
+from lowgemm.cpu.kernels.scan import range_of_width, width_of_range
+from lowgemm.model.numbers import Range, as_array, factor_type
 from lowgemm.model.problem import Array, DType, PackedOperand
 from lowgemm.model.stages import Frozen
 
@@ -22,16 +23,23 @@ class Packed(PackedOperand, Frozen):
     """
 
     __module__ = "lowgemm"
-    _range: Range
+    _range: Range  # of integers
+    _storage: Panels
 
     def __init__(self, values: npt.ArrayLike) -> None:
         if hasattr(self, "_panels"):
             raise AttributeError("Packed is immutable")
         b = as_array("b", values)
         check_operand("b", b)
-        laid_out = panels.pack(*catalog.packer(b.dtype), b if b.ndim > 1 else b[:, None])
-        object.__setattr__(self, "_panels", laid_out if b.ndim > 1 else laid_out[:, 0])
-        self._set(_range=Range.of_values(b))
+        values, witness = b.dtype, 0
+        if b.dtype.kind != "f":
+            self._set(_range=Range.of_values(b))
+            widest = range_of_width(width_of_range(self._range))
+            values, witness = factor_type(b.dtype, widest), widest.low or widest.high
+        matrices = b if b.ndim > 1 else b[:, None]
+        self._set(_storage=Panels.of(*isa.packer(values), matrices, values))
+        facade = self._storage.facade(b.dtype, witness)
+        object.__setattr__(self, "_panels", facade if b.ndim > 1 else facade[:, 0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,17 +56,12 @@ class Packed(PackedOperand, Frozen):
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        return panels.nbytes(catalog.packer(self.dtype)[1], self._matrices)
-
-    @property
-    def _matrices(self) -> Array:
-        return self._panels if self.ndim > 1 else self._panels[:, None]
+        return self._storage.storage.nbytes
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a Packed cannot be read without a copy")
-        plain = panels.unpack(catalog.packer(self.dtype)[1], self._matrices).reshape(self.shape)
-        return np.asarray(plain, dtype)
+        return np.asarray(self._storage.unpacked(self.dtype).reshape(self.shape), dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"values": np.asarray(self)}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,12 @@ import numpy.typing as npt
 
 from lowgemm.api import execute
 from lowgemm.api.call import Call
+from lowgemm.api.run import Context, consider, max_threads, workspace_limit
 from lowgemm.cpu import launch
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.problem import Array, Problem
-from lowgemm.selection import rule
+from lowgemm.selection import rule, tuning
 from lowgemm.selection.rule import Candidate
 
 
@@ -32,14 +35,16 @@ class Plan:
     def __init__(self, call: Call, problem: Problem, candidates: tuple[Candidate, ...]) -> None:
         self.problem, self.candidates = problem, candidates
         self.kernel = kernel = rule.choose(candidates, problem)
-        self._limit = execute.workspace_limit(call.kernel)
+        self._limit = workspace_limit(call.kernel)
         threads = launch.threads_for(kernel, problem) if isinstance(kernel, CpuKernel) else 1
-        threads = min(threads, execute.max_threads(kernel, problem, self._limit))
+        threads = min(threads, max_threads(kernel, problem, self._limit))
         self.workspace_bytes = threads * kernel.workspace(problem)
         self._out, self._options = call.out, call._replace(kernel=kernel)[3:]
         self._launches: dict[Any, launch.Compiled] = {}
 
-    def __call__(self, a: npt.ArrayLike, b: npt.ArrayLike, out: Any = None, workspace: Any = None) -> Any:
+    def __call__(
+        self, a: npt.ArrayLike, b: npt.ArrayLike, out: Any = None, workspace: Any = None
+    ) -> Any:
         """Run the planned kernel. `out` defaults to the one given to `plan`, if any was.
 
         `workspace` is any writable, contiguous buffer of `workspace_bytes`, used by one call at a
@@ -51,7 +56,7 @@ class Plan:
             workspace = _as_workspace(workspace, (a, b, out, *self._options[:3]))
         result = entry.enter(self._launches, workspace, a, b, out, *self._options)
         if result is None:
-            context = execute.Context(self._launches, workspace, self._limit)
+            context = Context(self._launches, workspace, self._limit)
             return execute.multiply(Call(a, b, out, *self._options), context)
         return result
 
@@ -77,10 +82,23 @@ def _as_workspace(buffer: Any, arguments: tuple[Any, ...]) -> Array:
     return workspace
 
 
-def plan(a: npt.ArrayLike, b: npt.ArrayLike, **options: Any) -> Plan:
-    """Choose the kernel that `matmul(a, b, **options)` would run. Printing the plan says why."""
+def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: Any) -> Plan:
+    """Choose the kernel that `matmul(a, b, **options)` would run. Printing the plan says why.
+
+    With `tune`, the candidates are timed on these operands instead of estimated. The times are
+    remembered on this machine, for later tuned plans of the same kind and size class.
+    """
     if unknown := options.keys() - Call._fields:
         raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
     given = Call(a, b, **options)
-    choice = execute.consider(given.converted().checked())
-    return Plan(given, choice.problem, choice.candidates)
+    call = given.converted().checked()
+    _, (_, problem, _), candidates = consider(call)
+    if tune:
+        out = None if call.out is None else call.out.copy("K")
+        trial = call._replace(out=out, overflow="wrap")
+
+        def runner(candidate: Candidate) -> Callable[[], object]:
+            return functools.partial(Plan(trial, problem, (candidate,)), call.a, call.b)
+
+        candidates = tuning.timed(candidates, problem, runner)
+    return Plan(given, problem, candidates)

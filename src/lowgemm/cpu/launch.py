@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowgemm.cpu.kernels.abi import SLOTS, Guard, Launch, Slot, layouts_by_slot
+from lowgemm.cpu import isa
+from lowgemm.cpu.kernels.abi import SLOTS, Launch, Slot
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.kernels.scan import Scan
-from lowgemm.cpu.runtime import compiler, entry, pool
+from lowgemm.cpu.kernels.scan import Scan, range_of_width
+from lowgemm.cpu.runtime import compiler, entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
-from lowgemm.model.numbers import Range
-from lowgemm.model.problem import DType, Layout, Problem, StageKind, Step
+from lowgemm.model.numbers import Range, Ranges, factor_type
+from lowgemm.model.problem import DType, Layout, Problem, StageKind
 
 # About 3 us. Handing work to a spinning worker and collecting it takes 0.5 us, and giving up the
 # GIL is only worth it from about there too.
@@ -27,19 +27,46 @@ class Compiled(bytes):
     result_type: DType  # kept alive for the pointer to it
 
 
-def describe(arguments: tuple[Any, ...], result_type: DType, stage: StageKind | None) -> tuple[Any, Problem]:
-    """The key under which the entry looks for these valid arguments, and their problem."""
+class Description(NamedTuple):
+    key: Any  # under which the entry looks for a launch
+    problem: Problem
+    ranges: Ranges | None  # of integers; they hold for every call with this key
+
+
+def describe(
+    arguments: tuple[Any, ...], result_type: DType, stage: StageKind | None
+) -> Description:
+    """The arguments must be valid, and in the entry's order."""
+    for array in arguments[: Slot.STAGE]:
+        dtype = getattr(array, "dtype", None)
+        if dtype is not None and widths.lacks_scanner(dtype):
+            widths.set_scanner(dtype, compiler.address(Scan(isa.usable()[0].target, dtype)))
     key, m, n, k, batch = entry.enter(None, None, *arguments)
     fields = Key.from_buffer_copy(key if isinstance(key, bytes) else key[0])
     a, b, out, a_zero, b_zero, bias, *parameters = map(fields.layout, range(SLOTS))
-    assert a and b
-    down, across = (Step(step) for step in divmod(fields.steps[Slot.OUT], 4))
-    return key, Problem(
-        *(m, n, k, batch, a, b, out or Layout(result_type, down, across), (a.dtype, b.dtype)),
-        *(a_zero, b_zero, bias, stage, tuple(x for x in parameters if x)),
-        packed=bool(fields.form & 4),
-        accumulate=bool(arguments[-2]),
-    )
+    assert a
+    assert b
+    packed, accumulate = bool(fields.form & 4), bool(arguments[-2])
+
+    def values(slot: Slot) -> Range:
+        layout, width = fields.layout(slot), fields.widths[slot]
+        if layout is None or (slot == Slot.OUT and not accumulate):
+            return Range(0, 0)
+        return range_of_width(width) if width else Range.of_type(layout.dtype)
+
+    ranges, factors = None, (a.dtype, b.dtype)
+    if a.dtype.kind != "f":
+        ranges = Ranges(*(values(Slot[name.upper()]) for name in Ranges._fields))
+        kept = 4 if stage else result_type.itemsize
+        factors = (
+            factor_type(a.dtype, ranges.a, kept, prefer_unsigned=True),
+            factor_type(b.dtype, ranges.b, 8 if packed else kept),
+        )
+    out = out or Layout(result_type, *fields.steps_of(Slot.OUT))
+    stage_parameters = tuple(filter(None, parameters))
+    arrays = (a, b, out, factors, a_zero, b_zero, bias)
+    problem = Problem(m, n, k, batch, *arrays, stage, stage_parameters, packed, accumulate)
+    return Description(key, problem, ranges)
 
 
 def threads_for(kernel: CpuKernel, problem: Problem) -> int:
@@ -57,7 +84,7 @@ def _products_per_thread(kernel: CpuKernel, rounded: Problem) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _unguarded(kernel: CpuKernel, rounded: Problem) -> Launch:
+def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
     problem, transposed = kernel.oriented(rounded)
     blocking = vars(kernel.schedule(problem)).copy()
     return Launch(
@@ -69,24 +96,11 @@ def _unguarded(kernel: CpuKernel, rounded: Problem) -> Launch:
 
 
 def compile_launch(
-    kernel: CpuKernel,
-    problem: Problem,
-    max_threads: int,
-    max_depth: int = 0,
-    guards: Mapping[Slot, Range] | None = None,
+    kernel: CpuKernel, problem: Problem, max_threads: int, max_depth: int
 ) -> Compiled:
-    """`max_depth` and `guards` say which calls of the same kind the launch may run unasked."""
-    launch = Launch.from_buffer_copy(_unguarded(kernel, problem.rounded()))
-    launch.result_type, launch.max_threads = id(problem.out.dtype), max_threads
-    launch.max_depth = max_depth
-    for slot, allowed in (guards or {}).items():
-        layout = layouts_by_slot(problem)[slot]
-        assert layout
-        possible = Range.of_type(layout.dtype)
-        if not allowed.holds(possible):
-            scan = compiler.address(Scan(kernel.target, layout.dtype))
-            bounds = max(allowed.low, possible.low), min(allowed.high, possible.high)
-            launch.guards[slot], launch.guarded = Guard(scan, *bounds), True
+    launch = Launch.from_buffer_copy(_for_size_class(kernel, problem.rounded()))
+    launch.result_type = id(problem.out.dtype)
+    launch.max_threads, launch.max_depth = min(max_threads, pool.MAX_THREADS), max_depth
     compiled = Compiled(launch)
     compiled.kernel, compiled.result_type = kernel, problem.out.dtype
     return compiled

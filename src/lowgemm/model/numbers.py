@@ -32,9 +32,6 @@ class Range(NamedTuple):
     def holds(self, other: Range) -> bool:
         return self.low <= other.low and other.high <= self.high
 
-    def hull(self, other: Range) -> Range:
-        return Range(min(self.low, other.low), max(self.high, other.high))
-
     def plus(self, other: Range) -> Range:
         return Range(self.low + other.low, self.high + other.high)
 
@@ -46,6 +43,28 @@ class Range(NamedTuple):
         return Range(min(corners), max(corners))
 
 
+class Ranges(NamedTuple):
+    """Of everything that goes into a sum. `out` is zero unless the sum is added to it."""
+
+    a: Range
+    b: Range
+    a_zero: Range
+    b_zero: Range
+    bias: Range
+    out: Range
+
+
+def factor_type(dtype: DType, values: Range, kept: int = 8, prefer_unsigned: bool = False) -> DType:
+    """The narrowest type to multiply an operand in, when `kept` low bytes of the sum matter."""
+    if dtype.itemsize == 1 or dtype.kind == "f":
+        return dtype
+    # x86 multiplies unsigned bytes of A by signed bytes of B.
+    for name in (*(("u1", "i1") if prefer_unsigned else ("i1", "u1")), "i2", "i4"):
+        if Range.of_type(np.dtype(name)).holds(values) or np.dtype(name).itemsize >= kept:
+            return np.dtype(name)
+    return np.dtype(np.int64)
+
+
 def distinct(array: Array) -> Array:
     """The array with each broadcast axis cut to one element."""
     return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
@@ -53,7 +72,8 @@ def distinct(array: Array) -> Array:
 
 def as_array(name: str, values: Any) -> Array:
     """A plain array in this machine's byte order. It shares the argument's memory where it can."""
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+    # Touching `np.ma` would import it, and a fork in the middle of an import hangs the child.
+    if isinstance(values, np.ndarray) and np.any(getattr(values, "_mask", False)):
         raise TypeError(f"{name} has masked elements; choose their values with .filled()")
     try:
         foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)

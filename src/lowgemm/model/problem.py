@@ -47,8 +47,8 @@ class StageKind(NamedTuple):
     """The part of an output stage that shapes its code."""
 
     name: str
-    dtype: DType
-    variant: str | None  # its rounding or activation
+    dtype: DType | None  # None for that of the product
+    variant: str | None  # such as its rounding or activation
     parameters: tuple[str, ...]
 
 
@@ -85,6 +85,8 @@ class Problem:
     @property
     def sum_type(self) -> DType:
         """The type in which zero points and bias are applied. Narrower results truncate it."""
+        if self.a.dtype.kind == "f":
+            return np.dtype(np.float32)
         wide = self.stage is None and self.out.dtype.itemsize == 8
         return np.dtype(np.int64 if wide else np.int32)
 

@@ -37,7 +37,10 @@ class Frozen:
         type(self).__init__(self, **state)
 
     def __repr__(self) -> str:
-        shown = {name: x[()] if isinstance(x, np.ndarray) else x for name, x in self.__getstate__().items()}
+        shown = {
+            name: x[()] if isinstance(x, np.ndarray) else x
+            for name, x in self.__getstate__().items()
+        }
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in shown.items())})"
 
 
@@ -102,7 +105,7 @@ class Multiplier(Frozen):
 class Stage(Frozen):
     """`_native` is what kernels read: the stage's kind, and then an array for each parameter."""
 
-    dtype: DType
+    dtype: DType | None
     _native: tuple[Any, ...]
 
     def _lower(self, name: str, variant: str | None, **parameters: Array | None) -> None:
@@ -131,6 +134,7 @@ class Requantize(Stage):
     _fields = ("scale", "zero", "dtype", "rounding", "clamp")
     scale: Array | Multiplier
     zero: Array
+    dtype: DType
     rounding: str
     clamp: tuple[int, int] | None
 
@@ -144,7 +148,9 @@ class Requantize(Stage):
         clamp: tuple[int, int] | None = None,
     ) -> None:
         self._set(
-            scale=scale if isinstance(scale, Multiplier) else _own(reals("scale", scale), np.float64),
+            scale=scale
+            if isinstance(scale, Multiplier)
+            else _own(reals("scale", scale), np.float64),
             zero=_int32("zero", zero),
             dtype=as_dtype("Requantize's dtype", dtype, (np.int8, np.uint8, np.int16)),
             rounding=one_of("rounding", rounding, ROUNDINGS),
@@ -189,6 +195,7 @@ class Dequantize(Stage):
     row_scale: Array | None
     bias: Array | None
     activation: str | None
+    dtype: DType
 
     def __init__(
         self,
@@ -201,7 +208,8 @@ class Dequantize(Stage):
     ) -> None:
         optional = {"row_scale": row_scale, "bias": bias}
         arrays = {"scale": _float32("scale", reals("scale", scale))} | {
-            name: None if x is None else _float32(name, reals(name, x)) for name, x in optional.items()
+            name: None if x is None else _float32(name, reals(name, x))
+            for name, x in optional.items()
         }
         self._set(
             **arrays,
@@ -209,3 +217,29 @@ class Dequantize(Stage):
             dtype=as_dtype("Dequantize's dtype", dtype, (np.float32, np.float16)),
         )
         self._lower("dequantize", activation, **arrays)
+
+
+class Blend(Stage):
+    """`alpha * sum + beta * out + offset`, as BLAS and MKL-DNN have it.
+
+    Integer sums are combined in float64, rounded once (ties to even) and saturated to int32.
+    Float sums are combined in float32. With a `beta` of 0, `out` is not read. `offset` broadcasts
+    against the result.
+    """
+
+    __module__ = "lowgemm"
+    _fields = ("alpha", "beta", "offset")
+    alpha: float
+    beta: float
+    offset: Array
+    dtype = None
+
+    def __init__(self, alpha: float = 1.0, beta: float = 0.0, offset: npt.ArrayLike = 0) -> None:
+        factors = {"alpha": reals("alpha", alpha), "beta": reals("beta", beta)}
+        for name, factor in factors.items():
+            if factor.ndim:
+                raise ValueError(f"{name} must be one number, got shape {factor.shape}")
+            _float32(name, factor)
+        shift = reals("offset", offset)
+        self._set(**{name: float(x) for name, x in factors.items()}, offset=_own(shift, np.float64))
+        self._lower("blend", "with_beta" if self.beta else None, **factors, offset=shift)

@@ -6,17 +6,43 @@ import functools
 from typing import Any
 
 from lowgemm.cpu import catalog
-from lowgemm.model.kernel import Kernel
+from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
 from lowgemm.selection import rule
 from lowgemm.selection.rule import Candidate, Select
 
 Choice = str | Select | Kernel | None
 
+launches: dict[Any, Any] = {}  # what `matmul` has chosen, by kind of call
+_registered: dict[str, Kernel] = {}
+
 
 def kernels() -> tuple[Kernel, ...]:
     """The kernels that this machine can run, in the order that settles ties."""
-    return catalog.kernels()
+    return (*_registered.values(), *catalog.kernels())
+
+
+def register(kernel: Kernel) -> None:
+    """Add your own kernel to every later selection, in place of any of yours with its name."""
+    if not isinstance(kernel, Kernel) or type(kernel).multiply is Kernel.multiply:
+        raise TypeError(
+            f"kernel must be a lowgemm.Kernel that defines multiply, got {type(kernel)}"
+        )
+    name = getattr(kernel, "name", None)
+    if not isinstance(name, str) or not name or any(name == x.name for x in catalog.kernels()):
+        raise ValueError(f"a kernel needs a name that no built-in one has, got {name!r}")
+    if not isinstance(kernel.attributes, Attribute) or Attribute.BUILT_IN in kernel.attributes:
+        raise TypeError(
+            f"attributes must be a lowgemm.Attribute without BUILT_IN, got {kernel.attributes!r}"
+        )
+    _registered[name] = kernel
+    launches.clear()
+
+
+def unregister(name: str) -> None:
+    """Take a kernel that you registered out of the selection."""
+    if _registered.pop(name, None) is None:
+        raise ValueError(f"no kernel named {name!r} is registered")
 
 
 def checked(choice: Any) -> Choice:
@@ -29,9 +55,16 @@ def candidates(problem: Problem, choice: Choice) -> tuple[Candidate, ...]:
     """A forced kernel is judged like any other; it merely has no rivals."""
     if isinstance(choice, Kernel):
         return rule.judge([choice], problem, Select())
-    return _judged(problem.rounded(), choice if isinstance(choice, Select) else Select(name=choice or ""))
+    select = choice if isinstance(choice, Select) else Select(name=choice or "")
+    own = rule.judge(tuple(_registered.values()), problem, select)
+    return own + _built_in(problem.rounded(), select)
+
+
+def holds_for_size_class(choice: Choice) -> bool:
+    """Whether the choice may be remembered. Users' kernels see exact sizes, so they rule that out."""
+    return not _registered or isinstance(choice, Kernel)
 
 
 @functools.lru_cache(maxsize=256)
-def _judged(problem: Problem, select: Select) -> tuple[Candidate, ...]:
-    return rule.judge(kernels(), problem, select)
+def _built_in(problem: Problem, select: Select) -> tuple[Candidate, ...]:
+    return rule.judge(catalog.kernels(), problem, select)

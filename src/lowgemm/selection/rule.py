@@ -89,8 +89,9 @@ def judge(kernels: Iterable[Kernel], problem: Problem, select: Select) -> tuple[
 
 def best(candidates: Sequence[Candidate]) -> Candidate | None:
     qualified = [candidate for candidate in candidates if candidate.reason is None]
-    measured = all(candidate.seconds is not None for candidate in qualified)
-    return min(qualified, key=operator.attrgetter("seconds" if measured else "cost"), default=None)
+    measured = [candidate for candidate in qualified if candidate.seconds is not None]
+    figure = operator.attrgetter("seconds" if measured else "cost")
+    return min(measured or qualified, key=figure, default=None)
 
 
 def choose(candidates: Sequence[Candidate], problem: Problem) -> Kernel:
@@ -106,15 +107,21 @@ def report(candidates: Sequence[Candidate]) -> str:
     def verdict(candidate: Candidate) -> str:
         if candidate.reason or not winner:
             return str(candidate.reason)
-        if candidate.seconds is not None and winner.seconds:
-            figure, ratio = f"measured {1e6 * candidate.seconds:.1f} us", candidate.seconds / winner.seconds
+        if candidate.seconds is not None and winner.seconds is not None:
+            ours, least = candidate.seconds, winner.seconds
+            figure = f"measured {1e6 * ours:.1f} us"
         else:
-            figure = f"estimated {candidate.cost:,.0f} cycles"
-            ratio = candidate.cost / winner.cost if winner.cost else math.inf
+            ours, least = candidate.cost, winner.cost
+            named = {0: "recommends itself", math.inf: "does not recommend itself"}
+            figure = named.get(ours, f"estimated {ours:,.0f} cycles")
         if candidate is winner:
             return f"chosen: {figure}"
-        return f"{figure}, " + ("no faster, and listed later" if ratio == 1 else f"{ratio:.2f}x as long")
+        if ours == least:
+            return f"{figure}, but is listed later"
+        return f"{figure}, {ours / least:.2f}x as long" if least and ours < math.inf else figure
 
     width = max((len(candidate.name) for candidate in candidates), default=0)
-    ranked = sorted(candidates, key=lambda c: (c is not winner, bool(c.reason), c.seconds or c.cost))
+    ranked = sorted(
+        candidates, key=lambda c: (c is not winner, bool(c.reason), c.seconds or math.inf, c.cost)
+    )
     return "\n".join(f"  {candidate.name:{width}}  {verdict(candidate)}" for candidate in ranked)

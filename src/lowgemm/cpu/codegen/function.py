@@ -147,21 +147,34 @@ class Function:
             yield index
             counter.set(index + step)
 
-    def spans(self, total: Value, widths: Sequence[int], tail: int = 0) -> Iterator[Span]:
+    def spans(
+        self, total: Value, widths: Sequence[int], tail: int = 0, lead_in: Value | None = None
+    ) -> Iterator[Span]:
         """Cover `range(total)` with as many whole spans of each width as fit, in turn.
 
-        What is left goes into spans of width `tail`, the last of which may be short. The body is
-        generated once for each kind of span.
+        What is left goes into spans of width `tail`, the last of which may be short. So does a
+        `lead_in` at the start. The body is generated once for each kind of span.
         """
+
+        def short_spans(start: Value, stop: Value) -> Iterator[Span]:
+            if widths and tail >= widths[-1]:  # there is one at most
+                with self.when(start < stop):
+                    yield Span(start, tail, stop - start)
+            else:
+                with self.loop(start, stop, tail) as first:
+                    yield Span(first, tail, (stop - first).min(tail))
+
         done = self.constant(0)
+        if lead_in is not None:
+            yield from short_spans(done, lead_in)
+            done = lead_in
         for width in widths:
             stop = total - (total - done) % width
             with self.loop(done, stop, width) as start:
                 yield Span(start, width, None)
             done = stop
         if tail:
-            with self.loop(done, total, tail) as start:
-                yield Span(start, tail, (total - start).min(tail))
+            yield from short_spans(done, total)
 
     def ret(self, result: Operand | None = None) -> None:
         if result is None or self.routine.returns is None:
@@ -255,11 +268,6 @@ class Function:
                     self.store(staging, value)
                     self._copy(address, stride, staging, None, value, count)
 
-    def prefetch(self, address: Value, level: int = 1) -> None:
-        """Ask for a line in cache level 1 or 2. Any address will do, as this never faults."""
-        read, locality, data = (self.constant(flag, I32) for flag in (0, 4 - level, 1))
-        self.call("llvm.prefetch.p0", None, address, read, locality, data)
-
     def _maskable(self, vector: Value, stride: Value | None) -> bool:
         return stride is None and vector.dtype.itemsize >= self.target.maskable_bytes
 
@@ -270,7 +278,9 @@ class Function:
     def _whole_or_staged(
         self, lanes: int, count: Value | None, stride: Value | None
     ) -> Iterator[bool]:
-        return self.either(count >= lanes) if stride is None and count is not None else iter([False])
+        return (
+            self.either(count >= lanes) if stride is None and count is not None else iter([False])
+        )
 
     def _staging_for(self, vector: Value) -> Value:
         if vector.nbytes not in self._staging:

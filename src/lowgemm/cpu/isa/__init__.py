@@ -4,8 +4,9 @@ import functools
 import os
 
 from lowgemm.cpu.isa import avx2, avx512vnni, portable
-from lowgemm.cpu.isa.base import Isa
+from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.runtime.compiler import host_features
+from lowgemm.model.problem import DType
 
 ALL = (avx512vnni.ISA, avx2.ISA, portable.ISA)  # fastest first
 
@@ -24,3 +25,9 @@ def usable() -> tuple[Isa, ...]:
     known = any(isa.name == cap for isa in ALL)
     cause = "needs instructions that this CPU lacks" if known else "is not a known instruction set"
     raise ValueError(f"LOWGEMM_ISA={cap!r} {cause}; choose from {', '.join(map(str, runnable))}")
+
+
+@functools.cache
+def packer(values: DType) -> tuple[Isa, Dot]:
+    """The dot whose panels a packed matrix of such values is laid out for."""
+    return next((isa, dot) for isa in usable() for dot in isa.dots if values in dot.takes)

@@ -3,14 +3,24 @@
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.codegen.values import I32, Value
-from lowgemm.cpu.isa.base import Isa, WidenedByteDot
+from lowgemm.cpu.isa import arithmetic
+from lowgemm.cpu.isa.base import Isa
 
 
-class Vpmaddwd(WidenedByteDot):
+class Vpmaddwd(arithmetic.Pairs):
+    def pairs(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        name = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}[self.lanes]
+        return acc + f.call(name, I32, a, b, lanes=self.lanes)
+
+
+class Bytes(Vpmaddwd, arithmetic.WidenedBytes):
     """`vpmaddubsw` would take bytes as they are, but it saturates each pair at 16 bits."""
 
-    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
-        return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, a, b, lanes=self.lanes)
+
+class Words(Vpmaddwd, arithmetic.Words): ...
+
+
+class WrappingWords(Vpmaddwd, arithmetic.WrappingWords): ...
 
 
 FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
@@ -18,6 +28,13 @@ FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 ISA = Isa(
     "avx2",
     Target("x86_64", FEATURES, vector_bytes=32, maskable_bytes=4),
-    # 12 accumulators, 2 vectors of B, a broadcast of A and a product take all 16 registers.
-    dots=(Vpmaddwd(lanes=8, rows=6, vectors=2, cycles=0.55),),
+    dots=(
+        # 12 accumulators, 2 vectors of B, a broadcast of A and a product take all 16 registers.
+        Bytes(lanes=8, rows=6, vectors=2, cycles=0.55),
+        Words(lanes=8, rows=2, vectors=2, cycles=1.3),
+        WrappingWords(lanes=8, rows=6, vectors=2, cycles=0.55),
+        arithmetic.Ints(lanes=4, rows=6, vectors=2, cycles=0.6),
+        arithmetic.Longs(lanes=4, rows=3, vectors=2, cycles=2.2),
+        arithmetic.Floats(lanes=8, rows=6, vectors=2, cycles=0.5),
+    ),
 )

@@ -3,11 +3,11 @@
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.codegen.values import I8, I32, U8, DType, Value
-from lowgemm.cpu.isa import avx2
-from lowgemm.cpu.isa.base import ByteDot, Isa
+from lowgemm.cpu.isa import arithmetic, avx2
+from lowgemm.cpu.isa.base import Isa
 
 
-class Vpdpbusd(ByteDot):
+class Vpdpbusd(arithmetic.Bytes):
     """Multiplies unsigned bytes by signed ones."""
 
     group = 4
@@ -21,11 +21,31 @@ class Vpdpbusd(ByteDot):
         return f.call(name, I32, acc, unsigned, signed, lanes=self.lanes)
 
 
+class Vpdpwssd(arithmetic.Pairs):
+    def pairs(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return f.call(
+            f"llvm.x86.avx512.vpdpwssd.{8 * acc.nbytes}", I32, acc, a, b, lanes=self.lanes
+        )
+
+
+class Words(Vpdpwssd, arithmetic.Words): ...
+
+
+class WrappingWords(Vpdpwssd, arithmetic.WrappingWords): ...
+
+
 FEATURES = (*avx2.FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
 ISA = Isa(
     "avx512vnni",
     Target("x86_64", FEATURES, vector_bytes=64, registers=32, maskable_bytes=1),
-    # 24 accumulators, 4 vectors of B and a broadcast of A take 29 of the 32 registers.
-    dots=(Vpdpbusd(lanes=16, rows=6, vectors=4, cycles=0.5),),
+    dots=(
+        # 24 accumulators, 4 vectors of B and a broadcast of A take 29 of the 32 registers.
+        Vpdpbusd(lanes=16, rows=6, vectors=4, cycles=0.5),
+        Words(lanes=16, rows=3, vectors=4, cycles=1.05),
+        WrappingWords(lanes=16, rows=6, vectors=4, cycles=0.5),
+        arithmetic.Ints(lanes=8, rows=6, vectors=4, cycles=0.55),
+        arithmetic.Longs(lanes=8, rows=6, vectors=4, cycles=1.0),
+        arithmetic.Floats(lanes=16, rows=6, vectors=4, cycles=0.5),
+    ),
 )

@@ -1,4 +1,4 @@
-"""What an instruction set tells the kernel generator."""
+"""What an instruction set tells the kernel generator: a target, and a `Dot` for each type."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I8, I16, I32, DType, Value
+from lowgemm.cpu.codegen.values import I32, I64, DType, Value
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,13 @@ class Dot(abc.ABC):
     cycles: float  # per `multiply`, with the pipes full
 
     name: ClassVar[str]
+    takes: ClassVar[tuple[DType, ...]]  # the types of values that can be a factor
     group: ClassVar[int]
     sums: ClassVar[DType] = I32
+    line_sums: ClassVar[DType] = I64  # of the sums along K that zero points need
+    registers: ClassVar[int] = 1  # that one accumulator takes
+    max_steps: ClassVar[int] = 1 << 40  # before an accumulator must be finished
+    exact_depth: ClassVar[int] = 0  # the K up to which `sums` cannot wrap, if that is of any use
 
     @property
     def columns(self) -> int:
@@ -33,10 +38,6 @@ class Dot(abc.ABC):
     def elements(self) -> int:
         """How many elements of each factor one `multiply` takes."""
         return self.group * self.lanes
-
-    @abc.abstractmethod
-    def accepts(self, dtype: DType) -> bool:
-        """Whether values of this type can be a factor."""
 
     @abc.abstractmethod
     def factor(self, dtype: DType) -> DType:
@@ -53,30 +54,19 @@ class Dot(abc.ABC):
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         """The accumulator after one more step."""
 
-    def add_up(self, f: Function, acc: Value, values: Value) -> Value:
+    def finish(self, acc: Value) -> Value:
+        """An accumulator as `lanes` sums."""
+        return acc
+
+    def no_line_sums(self, f: Function) -> Value:
+        return f.constant(0, self.line_sums, self.lanes)
+
+    def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
         """Add each group of `values` to its lane."""
-        return self.multiply(f, acc, f.constant(1, self.partner(values.dtype), values.lanes), values)
-
-
-class ByteDot(Dot):
-    """A dot on 8-bit factors of either signedness."""
-
-    name = "int8"
-
-    def accepts(self, dtype: DType) -> bool:
-        return dtype.itemsize == 1
-
-    def factor(self, dtype: DType) -> DType:
-        return I8 if dtype.kind == "b" else dtype
-
-
-class WidenedByteDot(ByteDot):
-    """Bytes widened to 16 bits and multiplied in pairs, where nothing can saturate."""
-
-    group = 2
-
-    def factor(self, dtype: DType) -> DType:
-        return I16
+        wide = values.to(self.line_sums)
+        for first in range(self.group):
+            line_sums += wide.shuffle(range(first, self.elements, self.group))
+        return line_sums
 
 
 @dataclass(frozen=True)

@@ -44,12 +44,6 @@ class View(Structure):
     )
 
 
-class Guard(Structure):
-    """The range that a slot's values must lie in for a launch's overflow proof to hold."""
-
-    _fields_ = (("scan", c_void_p), ("low", c_int64), ("high", c_int64))
-
-
 class Scratch(Structure):
     """Where each buffer starts in a thread's scratch memory, and how its rows are spaced."""
 
@@ -88,9 +82,7 @@ class Launch(Structure):
         ("products_per_thread", c_double),  # the least work that pays for a thread
         ("max_threads", c_int64),
         ("scratch", Scratch),
-        ("max_depth", c_int64),
-        ("guarded", c_int64),  # whether any guard has a scan
-        ("guards", Guard * SLOTS),
+        ("max_depth", c_int64),  # the K up to which the result is proved to fit
     )
 
 

@@ -60,7 +60,9 @@ class Matrix(NamedTuple):
 class Task:
     """A driver's arguments, read once."""
 
-    def __init__(self, f: Function, driver: Driver, job: Value, block: Value, scratch: Value) -> None:
+    def __init__(
+        self, f: Function, driver: Driver, job: Value, block: Value, scratch: Value
+    ) -> None:
         self.f, self.driver = f, driver
         self.job, self.block = Ref(f, job, Job), Ref(f, block, Block)
         self.launch = Ref(f, self.job.launch, Launch)
@@ -101,7 +103,9 @@ class Task:
         origin = b.origin + item * b.item + slab.start * b.down
         return Source(origin, b.across, b.down, self.columns, slab.depth)
 
-    def pack(self, packer: Pack, source: Source, to: Value, stride: Value, sums: Value, slab: Slab) -> None:
+    def pack(
+        self, packer: Pack, source: Source, to: Value, stride: Value, sums: Value, slab: Slab
+    ) -> None:
         self.f.run(packer, *source, to, stride, sums, slab.resume)
 
     @contextmanager
@@ -117,12 +121,21 @@ class Task:
         """Where the kernel is to write the block's sums."""
         return self._sums if self.driver.epilogue else self.out.origin + item * self.out.item
 
+    def line_sum(self, sums: Value, line: Value) -> Value:
+        return sums + line * self.driver.dot.line_sums.itemsize
+
     def adds_to_sums(self, slab: Slab) -> Value:
         direct = self.driver.epilogue is None
         return self.f.constant(1) if direct and self.driver.accumulate else slab.resume
 
     def finish(
-        self, item: Value, first: Operand, rows: Value, sums: Value, row_sums: Value, column_sums: Value
+        self,
+        item: Value,
+        first: Operand,
+        rows: Value,
+        sums: Value,
+        row_sums: Value,
+        column_sums: Value,
     ) -> None:
         if self.driver.epilogue:
             where = (self.job.address, self.block.address, item, first, rows)
@@ -158,9 +171,21 @@ def padded_stride(nbytes: int) -> int:
     return round_up(nbytes, CACHE_LINE) | CACHE_LINE
 
 
-def lay_out_scratch(line_stride: int, sums_stride: int, **sizes: int) -> Scratch:
+def lay_out_scratch(
+    dot: Dot, rows: int, columns: int, *, lines: int, line_bytes: int, panels: int = 0, sums: bool
+) -> Scratch:
+    """For a block of sums, some packed lines and some bytes of panels."""
+    line_stride = padded_stride(line_bytes)
+    stride = padded_stride(round_up(columns, dot.lanes) * dot.sums.itemsize)
+    sizes = {
+        "a": round_up(lines, dot.lanes) * line_stride + CACHE_LINE,
+        "b": panels,
+        "sums": rows * stride * sums,
+        "row_sums": (rows + dot.lanes) * dot.line_sums.itemsize,
+        "column_sums": (columns + dot.lanes) * dot.line_sums.itemsize,
+    }
     offsets, end = {}, round_up(ctypes.sizeof(Packing), CACHE_LINE)
     for name, size in sizes.items():
         offsets[name] = end
         end += round_up(size, CACHE_LINE)
-    return Scratch(line_stride=line_stride, sums_stride=sums_stride, nbytes=end, **offsets)
+    return Scratch(line_stride=line_stride, sums_stride=stride, nbytes=end, **offsets)

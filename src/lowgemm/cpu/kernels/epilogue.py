@@ -10,7 +10,7 @@ from lowgemm.cpu.codegen import halves
 from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import F16, I32, I64, POINTER, DType, Value
+from lowgemm.cpu.codegen.values import F16, I64, POINTER, DType, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels import stages
 from lowgemm.cpu.kernels.abi import Block, Job, Slot, layouts_by_slot
@@ -35,6 +35,7 @@ class Epilogue(Routine):
     """
 
     sums: DType
+    line_sums: DType
     sum_type: DType
     layouts: tuple[Layout | None, ...]  # by slot
     stage: StageKind | None
@@ -58,6 +59,7 @@ class Epilogue(Routine):
         return cls(
             target,
             dot.sums,
+            dot.line_sums,
             problem.sum_type,
             tuple(layouts),
             problem.stage,
@@ -75,13 +77,14 @@ class Epilogue(Routine):
             for slot, layout in enumerate(self.layouts)
             if layout
         }
-        depth, lanes = job.k.to(self.sum_type), self.target.vector_bytes // I32.itemsize
+        depth, lanes = job.k.to(self.sum_type), self.target.vector_bytes // self.sums.itemsize
         # Four vectors of sums narrow to one whole vector of bytes.
         for span in f.spans(block.columns, [4 * lanes], tail=lanes):
             fixed = {slot: x.load(span, 0) for slot, x in arrays.items() if not x.layout.down}
             b_sums = None
             if Slot.A_ZERO in arrays or (self.a_offset and not self.folded):
-                b_sums = f.load(column_sums + span.start * I32.itemsize, I32, span.width)
+                address = column_sums + span.start * self.line_sums.itemsize
+                b_sums = f.load(address, self.line_sums, span.width, count=span.count)
 
             with f.loop(0, rows) as row:
 
@@ -91,7 +94,7 @@ class Epilogue(Routine):
 
                 address = sums + row * sums_stride + span.start * self.sums.itemsize
                 total = f.load(address, self.sums, span.width).to(self.sum_type)
-                a_sum = row_sums + row * I32.itemsize
+                a_sum = row_sums + row * self.line_sums.itemsize
                 for term in self._terms(f, read, depth, a_sum, b_sums):
                     total += term
                 arrays[Slot.OUT].store(span, row, self._finish(total, read))
@@ -116,7 +119,7 @@ class Epilogue(Routine):
         elif self.layouts[Slot.BIAS]:
             terms.append(term(Slot.BIAS))
         if self.layouts[Slot.B_ZERO] or self.b_offset:
-            a_sum = f.load(a_sum_address, I32).to(self.sum_type)
+            a_sum = f.load(a_sum_address, self.line_sums).to(self.sum_type)
             shortfall = depth * (term(Slot.A_ZERO) + self.a_offset) - a_sum
             terms.append((term(Slot.B_ZERO) + self.b_offset) * shortfall)
         if self.accumulate:
@@ -127,6 +130,8 @@ class Epilogue(Routine):
         if self.stage is None:
             return total
         named = {name: read(slot) for slot, name in enumerate(self.stage.parameters, Slot.STAGE)}
+        if self.stage.variant == "with_beta":
+            named["previous"] = read(Slot.OUT)
         return stages.apply(self.stage, total, named)
 
 
@@ -134,7 +139,14 @@ class _Array:
     """One view, from the first row and column that the epilogue works on."""
 
     def __init__(
-        self, f: Function, layout: Layout, view: Ref, matrix: Value, item: Value, block: Ref, row: Value
+        self,
+        f: Function,
+        layout: Layout,
+        view: Ref,
+        matrix: Value,
+        item: Value,
+        block: Ref,
+        row: Value,
     ) -> None:
         self.f, self.layout, self.down, self.across = f, layout, view.down, view.across
         offset = item * view.item + (block.row + row) * self.down + block.column * self.across

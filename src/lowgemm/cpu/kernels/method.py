@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import abc
 import functools
-from typing import ClassVar
+import sys
+from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import DType
+from lowgemm.cpu.isa import packer
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels.abi import layouts_by_slot
 from lowgemm.cpu.kernels.driver import Schedule
@@ -17,17 +19,18 @@ from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem, Step
 
 
-class CpuKernel(Kernel):
+class CpuKernel(Kernel, abc.ABC):
     """Subclasses see only rounded problems, each way round; the cheaper way is the one that runs."""
 
     isa: Isa
     reads_packed: ClassVar[bool] = False
 
-    def __init__(self, isa: Isa, dot: Dot, owns_packed: bool) -> None:
-        self.isa, self.dot, self.target, self.owns_packed = isa, dot, isa.target, owns_packed
+    def __init__(self, isa: Isa, dot: Dot) -> None:
+        self.isa, self.dot, self.target = isa, dot, isa.target
         self.name = f"{isa}_{dot.name}_{self.method}"
-        tuned = bool(isa.target.features)
-        self.attributes = Attribute.REPRODUCIBLE | (Attribute.NONE if tuned else Attribute.NAIVE)
+        self.attributes = Attribute.BUILT_IN | Attribute.REPRODUCIBLE
+        if not isa.target.features:
+            self.attributes |= Attribute.NAIVE
 
     @abc.abstractmethod
     def layout_refusal(self, problem: Problem) -> str | None:
@@ -42,11 +45,23 @@ class CpuKernel(Kernel):
 
     def refusal(self, problem: Problem) -> str | None:
         for dtype in problem.factors:
-            if not self.dot.accepts(dtype):
+            if dtype not in self.dot.takes:
                 return f"does not multiply {dtype}"
-        if problem.packed and not (self.reads_packed and self.owns_packed):
+        if not self.max_depth(problem):
+            return f"sums in {self.dot.sums}, which is too narrow for this result"
+        if problem.packed and not (self.reads_packed and self._fits_panels(problem)):
             return "does not read this packed layout"
         return None if self._ways(problem.rounded()) else self.layout_refusal(problem.rounded())
+
+    def _fits_panels(self, problem: Problem) -> bool:
+        ours, theirs = self.dot, packer(problem.factors[1])[1]
+        return all(
+            getattr(ours, x) == getattr(theirs, x)
+            for x in ("group", "lanes", "vectors", "line_sums")
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(f"a kernel belongs to its machine; pickle its name, {self.name!r}")
 
     def cost(self, problem: Problem) -> float:
         return self._ways(problem.rounded())[0][0]
@@ -56,8 +71,9 @@ class CpuKernel(Kernel):
         return int(self.schedule(self.oriented(problem)[0]).scratch.nbytes) + CACHE_LINE
 
     def max_depth(self, problem: Problem) -> int:
-        """Accumulators may wrap unless the result is wider; then 255 * 255 * K must fit them."""
-        return 1 << 15 if problem.sum_type.itemsize > self.dot.sums.itemsize else 2**63 - 1
+        """Sums may wrap, unless the result is wider than they are."""
+        wider = problem.sum_type.itemsize > self.dot.sums.itemsize
+        return self.dot.exact_depth if wider else sys.maxsize
 
     def oriented(self, problem: Problem) -> tuple[Problem, bool]:
         """The rounded problem as it is to run, and whether that is transposed."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
+from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.model.problem import Layout, Step
@@ -63,7 +63,7 @@ class Pack(Routine):
         source, (to, stride, sums, resume) = Source(*args[:5]), args[5:]
         if self.summing:
             with f.when(resume.eq(0)), f.loop(0, source.lines, self.dot.lanes) as line:
-                f.store(sums + line * I32.itemsize, f.constant(0, I32, self.dot.lanes))
+                f.store(sums + line * self.dot.line_sums.itemsize, self.dot.no_line_sums(f))
         self.copy(f, source, to, stride, sums)
 
     @abc.abstractmethod
@@ -94,10 +94,11 @@ class PackPanels(Pack):
 
         def add_to_sums(line: Value, vectors: list[Value]) -> None:
             if self.summing:
-                total = f.load(sums + line * I32.itemsize, I32, dot.lanes)
+                address = sums + line * dot.line_sums.itemsize
+                total = f.load(address, dot.line_sums, dot.lanes)
                 for vector in vectors:
                     total = dot.add_up(f, total, vector.to(dot.factor(vector.dtype)))
-                f.store(sums + line * I32.itemsize, total)
+                f.store(address, total)
 
         if self.order is Order.ACROSS_LINES:
             # A few source rows at a time, from end to end, so that they stream from memory.
@@ -115,7 +116,9 @@ class PackPanels(Pack):
         with f.loop(0, source.lines, dot.lanes) as first:
             for depth in f.spans(source.depth, [dot.elements], tail=dot.elements):
                 numbers = ((first + i).min(source.lines - 1) for i in range(dot.lanes))
-                vectors = shuffles.transpose([self.along_line(f, source, i, depth) for i in numbers])
+                vectors = shuffles.transpose(
+                    [self.along_line(f, source, i, depth) for i in numbers]
+                )
                 for group, vector in enumerate(vectors):
                     if depth.count is None:
                         put(first, depth.start, group, vector)
@@ -140,16 +143,16 @@ class PackLines(Pack):
                     f.store(to + line * stride + depth.start * dtype.itemsize, vector)
         if not self.summing:
             return
-        together = 4  # as many chains as hide the dot's latency
+        together = min(4, dot.lanes)  # four chains hide the dot's latency
         with f.loop(0, source.lines, together) as first:
             lines = [to + (first + i).min(source.lines - 1) * stride for i in range(together)]
-            accs = [f.variable(dot.zero(f)) for _ in lines]
+            accs = [f.variable(dot.no_line_sums(f)) for _ in lines]
             with f.loop(0, source.depth, dot.elements) as k:
                 for acc, line in zip(accs, lines, strict=True):
                     vector = f.load(line + k * dtype.itemsize, dtype, dot.elements)
                     acc.set(dot.add_up(f, acc, vector))
-            address = sums + first * I32.itemsize
-            totals = f.load(address, I32, together) + shuffles.totals(accs)
+            address = sums + first * dot.line_sums.itemsize
+            totals = f.load(address, dot.line_sums, together) + shuffles.totals(accs)
             f.store(address, totals, count=source.lines - first)
 
     def _transpose(self, f: Function, source: Source, to: Value, stride: Value) -> None:

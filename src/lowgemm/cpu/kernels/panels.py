@@ -1,16 +1,21 @@
-"""A whole B packed ahead of time: each matrix is its column sums, and then its panels."""
+"""A whole B packed ahead of time.
+
+Each matrix is a cache line for its witness, then its column sums, then its panels. The array that
+stands for it has zero strides inside a matrix, so every element of that array is the witness: a
+value as wide as the widest real one. Range scans thus need no special case.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import math
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
+from lowgemm.cpu.codegen import halves
 from lowgemm.cpu.codegen.function import CACHE_LINE
-from lowgemm.cpu.codegen.values import I8, I32, DType, Value
+from lowgemm.cpu.codegen.values import FLAG, I8, DType, Value
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels.packing import Order, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
@@ -19,59 +24,67 @@ from lowgemm.model.problem import Array
 
 Size = TypeVar("Size", int, Value)
 
+SUMS_OFFSET = CACHE_LINE
+
 _PACK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackPanels.parameters))
 
 
-def header_bytes(columns: Size) -> Size:
-    return (columns * I32.itemsize + (CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
+def panel_type(values: DType) -> DType:
+    """Panels are no wider than the values, so that they take and stream as few bytes as can be."""
+    return I8 if values == FLAG else values
+
+
+def panels_offset(dot: Dot, columns: Size) -> Size:
+    padded = (columns + (dot.lanes - 1)) // dot.lanes * (dot.lanes * dot.line_sums.itemsize)
+    return (padded + (SUMS_OFFSET + CACHE_LINE - 1)) // CACHE_LINE * CACHE_LINE
 
 
 def column_bytes(dot: Dot, depth: Size, itemsize: int) -> Size:
     return (depth + (dot.group - 1)) // dot.group * (dot.group * itemsize)
 
 
-def _matrix_bytes(dot: Dot, depth: int, columns: int, itemsize: int) -> int:
-    padded = math.ceil(columns / dot.lanes) * dot.lanes
-    return header_bytes(columns) + padded * column_bytes(dot, depth, itemsize)
+class Panels(NamedTuple):
+    """The storage of a packed array, and how to read it."""
 
+    dot: Dot
+    values: DType
+    shape: tuple[int, ...]  # with two axes or more
+    storage: Array  # bytes, with one row for each matrix
 
-def pack(isa: Isa, dot: Dot, b: Array) -> Array:
-    """Returns the read-only array that `PackedOperand` describes. `b` has two axes or more."""
-    (*batch, depth, columns), size = b.shape, b.itemsize
-    each = _matrix_bytes(dot, depth, columns, size)
-    storage = scratch.aligned(nbytes(dot, b)).reshape(*batch, each)
-    down, across = b.strides[-2:]
-    order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(size, Order.NEITHER)
-    packer = PackPanels(isa.target, dot, Reader(b.dtype, b.dtype, panel_type(b.dtype)), order, True)
-    run, stride = _PACK(compiler.address(packer)), dot.columns * column_bytes(dot, depth, size)
-    for index in np.ndindex(*batch) if columns else ():
-        source, to = b[index].ctypes.data, storage[index].ctypes.data
-        run(source, across, down, columns, depth, to + header_bytes(columns), stride, to, 0)
-    return as_strided(storage.view(b.dtype), b.shape, (*storage.strides[:-1], 0, 0), writeable=False)
+    @classmethod
+    def of(cls, isa: Isa, dot: Dot, b: Array, values: DType) -> Panels:
+        (*batch, depth, columns), kept = b.shape, panel_type(values)
+        each_column, start = column_bytes(dot, depth, kept.itemsize), panels_offset(dot, columns)
+        nbytes = start + math.ceil(columns / dot.lanes) * dot.lanes * each_column
+        nbytes += -nbytes % CACHE_LINE
+        storage = scratch.aligned(math.prod(batch) * nbytes).reshape(*batch, nbytes)
+        down, across = b.strides[-2:]
+        order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, Order.NEITHER)
+        is_float = kept.kind == "f"
+        reader = Reader.plain(halves.carrier(kept)) if is_float else Reader(b.dtype, values, kept)
+        pack = _PACK(compiler.address(PackPanels(isa.target, dot, reader, order, not is_float)))
+        for index in np.ndindex(*batch) if columns else ():
+            source, to = (
+                (b[index].ctypes.data, across, down, columns, depth),
+                storage[index].ctypes.data,
+            )
+            pack(*source, to + start, dot.columns * each_column, to + SUMS_OFFSET, 0)
+        return cls(dot, values, b.shape, storage)
 
+    def facade(self, dtype: DType, witness: int) -> Array:
+        first = self.storage[..., : dtype.itemsize].view(dtype)
+        first[...] = witness
+        strides = (*self.storage.strides[:-1], 0, 0)
+        return np.lib.stride_tricks.as_strided(first, self.shape, strides, writeable=False)
 
-def panel_type(dtype: DType) -> DType:
-    """Panels keep B's own width, so that a packed B is no larger and streams no slower."""
-    return I8 if dtype.kind == "b" else dtype
-
-
-def unpack(dot: Dot, panels: Array) -> Array:
-    """The plain values again."""
-    (*batch, depth, columns), size = panels.shape, panels.itemsize
-    plain = np.empty(panels.shape, panels.dtype)
-    if not plain.size:
+    def unpacked(self, dtype: DType) -> Array:
+        dot, (*batch, depth, columns) = self.dot, self.shape
+        plain, padded_depth = np.empty(self.shape, dtype), column_bytes(dot, depth, 1)
+        body = self.storage[..., panels_offset(dot, columns) :].view(panel_type(self.values))
+        for first in range(0, columns if plain.size else 0, dot.columns):
+            width = math.ceil(min(dot.columns, columns - first) / dot.lanes) * dot.lanes
+            panel = body[..., first * padded_depth : (first + width) * padded_depth]
+            groups = panel.reshape(*batch, -1, width, dot.group).swapaxes(-1, -2)
+            matrix = groups.reshape(*batch, padded_depth, width)
+            plain[..., first : first + width] = matrix[..., :depth, : columns - first]
         return plain
-    length = _matrix_bytes(dot, depth, columns, size) // size
-    storage = as_strided(panels, (*batch, length), (*panels.strides[:-2], size))
-    body, padded_depth = storage[..., header_bytes(columns) // size :], column_bytes(dot, depth, 1)
-    for first in range(0, columns, dot.columns):
-        panel = body[..., first * padded_depth : (first + dot.columns) * padded_depth]
-        groups = panel.reshape(*batch, padded_depth // dot.group, -1, dot.group)
-        matrix = groups.swapaxes(-1, -2).reshape(*batch, padded_depth, -1)
-        plain[..., first : first + dot.columns] = matrix[..., :depth, : columns - first]
-    return plain
-
-
-def nbytes(dot: Dot, panels: Array) -> int:
-    *batch, depth, columns = panels.shape
-    return math.prod(batch) * _matrix_bytes(dot, depth, columns, panels.itemsize)

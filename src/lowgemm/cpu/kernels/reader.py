@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen import halves, shuffles
 from lowgemm.cpu.codegen.function import Function, Span
-from lowgemm.cpu.codegen.values import I8, U8, DType, Value
+from lowgemm.cpu.codegen.values import F16, I8, I64, U8, DType, Value
 from lowgemm.cpu.isa.base import Dot
 
 
@@ -28,6 +28,15 @@ class Reader:
         """
         return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
 
+    def lead_in(self, f: Function, origin: Value, stride: Value, length: Value, lanes: int) -> Value:
+        """How many elements to take apart, so that the loads of all the rest are aligned.
+
+        NumPy aligns to 16 bytes only, and loads that straddle cache lines stream at half speed.
+        """
+        load = min(f.target.vector_bytes, lanes * self.stored.itemsize)
+        pays = (stride & (load - 1)).eq(0) & (length * self.stored.itemsize >= 4 * load)
+        return pays.select((-origin.to(I64) & (load - 1)) // self.stored.itemsize, 0)
+
     def load_stored(
         self,
         f: Function,
@@ -37,10 +46,12 @@ class Reader:
         stride: Value | None = None,
     ) -> Value:
         """Lanes past `count` hold what converts to zero."""
-        dtype = U8 if self.stored.kind == "b" else self.stored
+        dtype = U8 if self.stored.kind == "b" else halves.carrier(self.stored)
         return f.load(address, dtype, lanes, count=count, stride=stride, fill=-self.offset)
 
-    def convert(self, stored: Value) -> Value:
+    def convert(self, f: Function, stored: Value) -> Value:
+        if self.stored == F16:
+            return halves.widen(f.target, stored)
         if self.stored.kind == "b":  # NumPy takes any non-zero byte for True
             return stored.min(1).to(self.result)
         values = stored.to(self.values)
@@ -54,14 +65,14 @@ class Reader:
         count: Value | None = None,
         stride: Value | None = None,
     ) -> Value:
-        return self.convert(self.load_stored(f, address, lanes, count, stride))
+        return self.convert(f, self.load_stored(f, address, lanes, count, stride))
 
     def broadcast(self, f: Function, dot: Dot, address: Value, count: Value | None = None) -> Value:
         """One group of a row of A, in every lane."""
         group = self.load_stored(f, address, dot.group, count)
         if self.stored.itemsize == self.result.itemsize:  # then the load itself can broadcast
-            return self.convert(shuffles.repeat(group, dot.lanes))
-        return shuffles.repeat(self.convert(group), dot.lanes)
+            return self.convert(f, shuffles.repeat(group, dot.lanes))
+        return shuffles.repeat(self.convert(f, group), dot.lanes)
 
     def interleaved(
         self, f: Function, dot: Dot, origin: Value, stride: Value, depth: Span, lines: Span

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lowgemm.cpu.codegen.values import F32, I64, Value
+from lowgemm.cpu.codegen.values import F32, F64, I64, Value
 from lowgemm.cpu.kernels.activations import ACTIVATIONS, round_to_integer
 from lowgemm.model.problem import StageKind
 
@@ -63,4 +63,26 @@ def _dequantize(
     return ACTIVATIONS[activation](real) if activation else real
 
 
-_STAGES: dict[str, Callable[..., Value]] = {"requantize": _requantize, "dequantize": _dequantize}
+def _blend(
+    variant: str | None,
+    acc: Value,
+    alpha: Value,
+    beta: Value,
+    offset: Value,
+    previous: Value | None = None,
+) -> Value:
+    real = F32 if acc.dtype == F32 else F64
+    total = acc.to(real) * alpha.to(real)
+    if previous is not None:
+        total += previous.to(real) * beta.to(real)
+    total += offset.to(real)
+    if acc.dtype == F32:
+        return total
+    return round_to_integer(total.max(-(2**31)).min(2**31 - 1))
+
+
+_STAGES: dict[str, Callable[..., Value]] = {
+    "requantize": _requantize,
+    "dequantize": _dequantize,
+    "blend": _blend,
+}

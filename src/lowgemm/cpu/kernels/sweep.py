@@ -9,9 +9,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowgemm.cpu import host
-from lowgemm.cpu.codegen.function import CACHE_LINE, Function, Span
+from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
+from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels import epilogue
 from lowgemm.cpu.kernels.driver import (
@@ -20,8 +20,6 @@ from lowgemm.cpu.kernels.driver import (
     Task,
     fit,
     lay_out_scratch,
-    padded_stride,
-    round_up,
 )
 from lowgemm.cpu.kernels.epilogue import Epilogue
 from lowgemm.cpu.kernels.method import CpuKernel
@@ -29,9 +27,8 @@ from lowgemm.cpu.kernels.packing import Order, PackLines
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import store_sums
 from lowgemm.model.problem import Problem, Step
-from lowgemm.cpu.kernels.tiled import T
 
-_GROUPS = T("G", 4)  # of depth held in registers at once: half of them, at the full width
+_GROUPS = 4  # of depth held in registers at once: half of them, at the full width
 
 
 @dataclass(frozen=True)
@@ -42,42 +39,44 @@ class Sweep(Routine):
     a_offset: int
     a_padded: bool
     summing: bool  # whether the epilogue wants B's column sums
-    prefetch: int
 
     # rows, columns, depth; A and B with their strides; sums, their stride and whether to add;
     # column sums and whether to add
     parameters = (I64, I64, I64, POINTER, I64, POINTER, I64, POINTER, I64, I64, POINTER, I64)
 
     def emit(self, f: Function, rows: Value, columns: Value, depth: Value, *args: Value) -> None:
-        dot, (a, a_stride, b, b_stride, sums, sums_stride, add, column_sums, resume) = self.dot, args
+        dot, (a, a_stride, b, b_stride, sums, sums_stride, add, column_sums, resume) = (
+            self.dot,
+            args,
+        )
+        lead_in = self.b.lead_in(f, b, b_stride, columns, dot.columns)
         for ks in f.spans(depth, [_GROUPS * dot.group], tail=dot.group):
-            for lines in f.spans(columns, [dot.columns], tail=dot.lanes):
+            for lines in f.spans(columns, [dot.columns], dot.lanes, lead_in):
                 groups = self.b.interleaved(f, dot, b, b_stride, ks, lines)
-                if self.prefetch and ks.count is None and lines.count is None:
-                    ahead = b + (ks.start + ks.width) * b_stride + lines.start * self.b.stored.itemsize
-                    if self.prefetch > 2:
-                        ahead = b + ks.start * b_stride + lines.start + self.prefetch
-                    for k in range(ks.width):
-                        f.prefetch(ahead + b_stride * k, min(self.prefetch, 2) if self.prefetch < 3 else 1)
                 starts = self._starts(f, groups, column_sums, lines, (resume | ks.start).ne(0))
                 for adding in f.either((add | ks.start).ne(0)):
                     with f.loop(0, rows) as row:
                         accs = self._row(f, a + row * a_stride, ks, groups, starts)
                         address = sums + row * sums_stride + lines.start * dot.sums.itemsize
-                        store_sums(f, [(address, accs)], lines.count, adding)
+                        store_sums(f, [(address, accs)], adding, lines.count)
 
     def _starts(
         self, f: Function, groups: list[list[Value]], column_sums: Value, lines: Span, resume: Value
     ) -> list[Value]:
         """What each row's accumulators start from: the correction for A's offset."""
         dot = self.dot
-        totals = [dot.zero(f) for _ in groups[0]]
+        totals = [dot.no_line_sums(f) for _ in groups[0]]
         if self.a_offset or self.summing:
             for group in groups:
                 totals = [dot.add_up(f, total, b) for total, b in zip(totals, group, strict=True)]
         if self.summing:
             for adding in f.either(resume):
-                store_sums(f, [(column_sums + lines.start * I32.itemsize, totals)], None, adding)
+                store_sums(
+                    f,
+                    [(column_sums + lines.start * dot.line_sums.itemsize, totals)],
+                    adding,
+                    lines.count,
+                )
         return [total * -self.a_offset if self.a_offset else dot.zero(f) for total in totals]
 
     def _row(
@@ -88,7 +87,7 @@ class Sweep(Routine):
             address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
             factor = self.a.broadcast(f, dot, address, count)
             accs = [dot.multiply(f, acc, factor, b) for acc, b in zip(accs, group, strict=True)]
-        return accs
+        return [dot.finish(acc) for acc in accs]
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,11 @@ class Sweeping(CpuKernel):
     def _a_in_place(self, problem: Problem) -> bool:
         a, _ = self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
-        return readable and a.stored.itemsize == a.result.itemsize and problem.n <= T("SA", 128)
+        return (
+            readable
+            and a.stored.itemsize == a.result.itemsize
+            and problem.n <= 2 * self.dot.columns
+        )
 
     def _is_direct(self, problem: Problem) -> bool:
         """Deep sums are revisited so often that aligned, private scratch pays for its copy."""
@@ -141,24 +144,18 @@ class Sweeping(CpuKernel):
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
         rows = fit(problem.m, 32, 1)
-        columns = fit(problem.n, T("SB", 24) * 1024 // (rows * dot.sums.itemsize), dot.columns)
+        columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.columns)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 40 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
-        line_stride = 0 if in_place else padded_stride(depth * a.result.itemsize)
-        sums_stride = padded_stride(columns * dot.sums.itemsize)
         if not in_place:
             pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), bool(problem.b_zero))
         if not self._is_direct(problem):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
         from_rows = a if in_place else Reader.plain(a.result)
-        sweep = Sweep(target, dot, from_rows, b, a.offset, not in_place, bool(problem.a_zero), T("SP", 0) if problem.n*problem.k > caches.l2 else 0)
+        sweep = Sweep(target, dot, from_rows, b, a.offset, not in_place, bool(problem.a_zero))
         driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a)
+        line_bytes = 0 if in_place else depth * a.result.itemsize
         scratch = lay_out_scratch(
-            line_stride,
-            sums_stride,
-            a=round_up(rows, dot.lanes) * line_stride,
-            sums=rows * sums_stride if finish else 0,
-            row_sums=(rows + dot.lanes) * I32.itemsize,
-            column_sums=columns * I32.itemsize,
+            dot, rows, columns, lines=rows, line_bytes=line_bytes, sums=bool(finish)
         )
         return Schedule(driver, scratch, rows, columns, rows, dot.columns, depth, rows, 1)

@@ -35,7 +35,9 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
 
 
 @functools.cache
@@ -53,6 +55,7 @@ def host_features() -> frozenset[str]:
         return frozenset(name for name, has in _llvm().get_host_cpu_features().items() if has)
 
 
+@functools.cache
 def host_cpu() -> str:
     with lock:
         return str(_llvm().get_host_cpu_name())

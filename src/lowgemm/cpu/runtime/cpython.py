@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from ctypes import Structure, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
 from typing import Any
 
 from numpy._core import _multiarray_umath
 
 from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import POINTER, Value
 
 _HEAD = (("_counts", c_uint8 * (object.__basicsize__ - 8)), ("type", c_void_p))
@@ -95,3 +97,23 @@ def builtin(name: bytes, code: int) -> Any:
 
 def null(f: Function) -> Value:
     return f.constant(0, POINTER)
+
+
+def extent(array: Ref, axis: Value) -> tuple[Value, Value]:
+    """An axis's size, and its stride."""
+    return array.f.load(array.shape + axis * 8), array.f.load(array.strides + axis * 8)
+
+
+def itemsize(array: Ref) -> Value:
+    size: Value = Ref(array.f, array.dtype, Descr).itemsize
+    return size
+
+
+@contextmanager
+def without_gil(f: Function, worthwhile: Value) -> Iterator[None]:
+    state = f.variable(null(f))
+    with f.when(worthwhile):
+        state.set(f.call("PyEval_SaveThread", POINTER))
+    yield
+    with f.when(worthwhile):
+        f.call("PyEval_RestoreThread", None, state)

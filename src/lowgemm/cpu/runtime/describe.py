@@ -21,7 +21,7 @@ from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, U64, Value
 from lowgemm.cpu.kernels.abi import MAX_STAGE_PARAMETERS, SLOTS, Job, Slot
 from lowgemm.cpu.runtime import cpython
-from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object
+from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent
 from lowgemm.model.problem import (
     MAX_DIMENSIONS,
     SIZE_CLASSES,
@@ -56,12 +56,16 @@ class Key(Structure):
         ("form", c_uint8),  # bit 0: a is a matrix; 1: b is; 2: b is packed; 3: out is given
         ("types", c_uint8 * SLOTS),  # NumPy's number plus 1, or 0 for an empty slot
         ("steps", c_uint8 * SLOTS),  # 4 * down + across
+        ("widths", c_uint8 * Slot.STAGE),  # of the integers that were scanned, or 0
     )
+
+    def steps_of(self, slot: int) -> tuple[Step, Step]:
+        return Step(self.steps[slot] // 4), Step(self.steps[slot] % 4)
 
     def layout(self, slot: int) -> Layout | None:
         if not self.types[slot]:
             return None
-        return Layout(_TYPES[self.types[slot] - 1], *map(Step, divmod(self.steps[slot], 4)))
+        return Layout(_TYPES[self.types[slot] - 1], *self.steps_of(slot))
 
 
 class Call(Structure):
@@ -109,14 +113,15 @@ def is_array(f: Function, candidate: Value) -> Value:
     return Ref(f, candidate, Object).type.eq(f.symbol("ndarray"))  # type: ignore[no-any-return]
 
 
-def extent(array: Ref, axis: Value) -> tuple[Value, Value]:
-    """An axis's size, and its stride."""
-    return array.f.load(array.shape + axis * 8), array.f.load(array.strides + axis * 8)
-
-
 class _Reader:
     def __init__(self, f: Function, arguments: Ref, call: Ref) -> None:
-        self.f, self.arguments, self.call, self.job, self.key = f, arguments, call, call.job, call.key
+        self.f, self.arguments, self.call, self.job, self.key = (
+            f,
+            arguments,
+            call,
+            call.job,
+            call.key,
+        )
         self.packed = f.variable(0)
 
     def refuse_if(self, condition: Value) -> None:
@@ -170,9 +175,14 @@ class _Reader:
             self.refuse_if(Ref(f, native, Object).type.ne(f.symbol("tuple")))
             count = f.call("PyTuple_Size", I64, native) - 1
             self.refuse_if(count.to(U64) > MAX_STAGE_PARAMETERS)
-            call.stage_kind, job.slots = f.call("PyTuple_GetItem", POINTER, native, 0), count + Slot.STAGE
+            call.stage_kind, job.slots = (
+                f.call("PyTuple_GetItem", POINTER, native, 0),
+                count + Slot.STAGE,
+            )
             with f.loop(0, count) as index:
-                call.arrays[index + Slot.STAGE] = f.call("PyTuple_GetItem", POINTER, native, index + 1)
+                call.arrays[index + Slot.STAGE] = f.call(
+                    "PyTuple_GetItem", POINTER, native, index + 1
+                )
 
     def _collect_integer(self, slot: int, given: Value) -> None:
         f, view = self.f, self.job.views[slot]
@@ -258,9 +268,15 @@ class _Reader:
                 put(own.eq(1).select(0, stride))
 
         with f.when(of_a | self.has_columns):
-            take(of_a.select(depth, job.n), is_parameter, functools.partial(view.__setitem__, "across"))
+            take(
+                of_a.select(depth, job.n),
+                is_parameter,
+                functools.partial(view.__setitem__, "across"),
+            )
         with f.when(of_b | self.has_rows):
-            take(of_b.select(depth, job.m), is_parameter, functools.partial(view.__setitem__, "down"))
+            take(
+                of_b.select(depth, job.m), is_parameter, functools.partial(view.__setitem__, "down")
+            )
         self.refuse_if(left > job.rank)
         with f.loop(0, job.rank) as countdown:
             axis = job.rank - 1 - countdown
@@ -298,7 +314,7 @@ class _Reader:
             view, itemsize = job.views[slot], f.variable(1)
             view.item = (rank > 0).select(view.batch[last], 0)
             with f.when(call.arrays[slot].ne(0)):
-                itemsize.set(Ref(f, Ref(f, call.arrays[slot], NdArray).dtype, Descr).itemsize)
+                itemsize.set(cpython.itemsize(Ref(f, call.arrays[slot], NdArray)))
 
             def step(stride: Value, size: Value) -> Value:
                 moving = stride.eq(itemsize).select(Step.UNIT, Step.STRIDED)

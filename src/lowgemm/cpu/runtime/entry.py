@@ -4,8 +4,8 @@
           accumulate, kernel)
 
 What it does depends on `launches`:
-- a dict: run the launch stored under this kind of call, if there is one and its guards hold;
-- a launch: run it without guards, since Python has just proved this very call;
+- a dict: run the launch stored under this kind of call, if there is one and K is within its proof;
+- a launch: run it, since Python has just proved this very call;
 - None: return (key, m, n, k, batch) and run nothing.
 Whenever it has not run the call, for whatever reason, it returns None and has changed nothing.
 """
@@ -24,16 +24,17 @@ from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, Value, Variable
-from lowgemm.cpu.kernels.abi import Launch, Slot, View
+from lowgemm.cpu.kernels.abi import Launch, Slot
 from lowgemm.cpu.runtime import compiler, cpython, pool, scratch, tasks
-from lowgemm.cpu.runtime.checks import GuardsHold, OutIsSeparate
-from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, null
-from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key, extent
+from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
+from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
+from lowgemm.cpu.runtime.overlap import OutIsSeparate
+from lowgemm.cpu.runtime.widths import MeasureWidths
 
 DEFAULT_OPTIONS = (None, sys.intern("raise"), False, None)
 
 # From here up, a result is aligned to cache lines: split stores would cost more than the view does.
-_ALIGNED_RESULT_BYTES = int(__import__("os").environ.get("AL", 32 << 10))
+_ALIGNED_RESULT_BYTES = 32 << 10
 _BYTE = np.dtype(np.uint8)
 
 _FUNCTIONS = """
@@ -48,7 +49,7 @@ _FUNCTIONS = """
 class Entry(Routine):
     describe: Describe
     out_is_separate: OutIsSeparate
-    guards_hold: GuardsHold
+    measure_widths: MeasureWidths
     run_task: tasks.RunTask
     share: pool.Share
 
@@ -67,12 +68,14 @@ class Entry(Routine):
         call, job, none = state.call, state.call.job, f.symbol("none")
         state.decline_if(f.run(self.describe, arguments, call.address).eq(0))
         launches = state.arguments.launches
+        remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
+        with f.when(remembered | launches.eq(none)):
+            state.decline_if(f.run(self.measure_widths, arguments, call.address).eq(0))
         with f.when(launches.eq(none)):
             sizes = (job.m, job.n, job.k, call.matrices)
             numbers = (f.call("PyLong_FromLongLong", POINTER, size) for size in sizes)
             f.ret(state.new_tuple([state.new_key(), *numbers]))
 
-        remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
         owner = f.variable(launches)
         with f.when(remembered):
             key = state.new_key()
@@ -92,7 +95,7 @@ class Entry(Routine):
             else:
                 state.allocate_result(launch)
         with f.when(call.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)):
-            state.decline_if(~self._run(f, state, launch, remembered & launch.guarded.ne(0)))
+            self._run(f, state, launch)
         result = state.result.get()
         state.result.set(0)
         state.let_go()
@@ -100,22 +103,16 @@ class Entry(Routine):
             f.ret(f.call("PyArray_Return", POINTER, result))
         f.ret(result)
 
-    def _run(self, f: Function, state: _Call, launch: Ref, guarded: Value) -> Value:
-        """Returns whether the guards held, and so the call ran."""
+    def _run(self, f: Function, state: _Call, launch: Ref) -> None:
         call, job = state.call, state.call.job
         products = job.m.to(F64) * job.n.to(F64) * job.k.max(1).to(F64) * call.matrices.to(F64)
         worth = (products / launch.products_per_thread).min(pool.MAX_THREADS).to(I64)
         job.threads = worth.min(pool.ref(f).limit).min(launch.max_threads).max(1)
         state.take_scratch(launch.scratch.nbytes)
 
-        python, proved = f.variable(null(f)), f.variable(~guarded)
         with f.when(job.threads > 1):
             pool.prepare(f)
-        with f.when(worth > 0):
-            python.set(f.call("PyEval_SaveThread", POINTER))
-        with f.when(guarded):
-            proved.set(f.run(self.guards_hold, call.address, launch.address).ne(0))
-        with f.when(proved):
+        with cpython.without_gil(f, worth > 0):
             with f.when(launch.transposed.ne(0)):
                 _transpose(f, job)
             for shared in f.either(pool.reserve(f, job.threads > 1)):
@@ -127,10 +124,7 @@ class Entry(Routine):
                     memory = tasks.claim_scratch(f, job, 0)
                     with f.loop(0, job.tasks) as task:
                         f.run(self.run_task, job.address, task, memory)
-        with f.when(python.ne(0)):
-            f.call("PyEval_RestoreThread", None, python)
         state.return_scratch()
-        return proved.get()
 
 
 def _transpose(f: Function, job: Ref) -> None:
@@ -290,7 +284,7 @@ def _load(*arguments: Any) -> Any:
     run_task = tasks.RunTask(target)
     work = pool.Work(target, run_task)
     share = pool.Share(target, work, pool.Worker(target, work))
-    parts = (Describe(target), OutIsSeparate(target), GuardsHold(target), run_task, share)
+    parts = (Describe(target), OutIsSeparate(target), MeasureWidths(target), run_task, share)
     enter = cpython.builtin(b"lowgemm_entry", compiler.address(Entry(target, *parts)))
     return enter(*arguments)
 

@@ -204,7 +204,9 @@ class Share(Routine):
                     _acquire(f, seat[name])
             # The result is a C long, which has 32 bits on Windows.
             ident = I32 if sys.platform == "win32" else I64
-            started = f.call("PyThread_start_new_thread", ident, f.address_of(self.worker), seat.address)
+            started = f.call(
+                "PyThread_start_new_thread", ident, f.address_of(self.worker), seat.address
+            )
             leave_if(started.eq(-1))
             pool.workers += 1
 

@@ -39,7 +39,10 @@ def divide(f: Function, job: Ref) -> None:
     with f.when(threads > 1):
         wanted = threads * launch.tasks_per_thread
         items.set(items.max(wanted.ceil_div(outer).min(job.items)))
-        row_units, column_units = job.m.ceil_div(launch.row_unit), job.n.ceil_div(launch.column_unit)
+        row_units, column_units = (
+            job.m.ceil_div(launch.row_unit),
+            job.n.ceil_div(launch.column_unit),
+        )
         with f.repeat() as leave_if:
             tasks = outer * items * rows * columns
             leave_if((tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= threads * 8))

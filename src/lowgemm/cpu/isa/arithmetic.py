@@ -1,0 +1,112 @@
+"""The arithmetic of each family of types. An instruction set fills in only its instruction."""
+
+from __future__ import annotations
+
+from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.values import F16, F32, FLAG, I8, I16, I32, I64, U8, DType, Value
+from lowgemm.cpu.isa.base import Dot
+
+
+class Bytes(Dot):
+    """8-bit factors of either signedness, summed in int32."""
+
+    name = "int8"
+    takes: tuple[DType, ...] = (FLAG, I8, U8)
+    line_sums = I32
+    exact_depth = 1 << 15  # 255 * 255 times this fits int32
+
+    def factor(self, dtype: DType) -> DType:
+        return I8 if dtype == FLAG else dtype
+
+    def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
+        ones = f.constant(1, self.partner(values.dtype), values.lanes)
+        return self.multiply(f, line_sums, ones, values)
+
+
+class Pairs(Dot):
+    """Built on a multiply-add of adjacent pairs of int16 into int32."""
+
+    group = 2
+
+    def factor(self, dtype: DType) -> DType:
+        return I16
+
+    def pairs(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        products, lanes = a.to(I32) * b.to(I32), range(a.lanes)
+        return acc + (products.shuffle(lanes[::2]) + products.shuffle(lanes[1::2]))
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return self.pairs(f, acc, a, b)
+
+
+class WidenedBytes(Pairs, Bytes):
+    """Bytes widened to 16 bits first, where nothing can saturate."""
+
+
+class WrappingWords(Pairs):
+    """int16 factors, for results of 32 bits or fewer."""
+
+    name = "int16wrap"
+    takes = (*Bytes.takes, I16)
+
+
+class Words(Pairs):
+    """int16 factors, exact to int64: A's low and high bytes each have an int32 accumulator."""
+
+    name = "int16"
+    takes = WrappingWords.takes
+    sums = I64
+    registers = 2
+    max_steps = 128  # of 2 * 255 * 32768 each, which just fits int32
+
+    def zero(self, f: Function) -> Value:
+        return f.constant(0, I32, 2 * self.lanes)
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        low, high = shuffles.split(acc, self.lanes)
+        return shuffles.concat([self.pairs(f, low, a & 255, b), self.pairs(f, high, a >> 8, b)])
+
+    def finish(self, acc: Value) -> Value:
+        low, high = shuffles.split(acc, self.lanes)
+        return low.to(I64) + (high.to(I64) << 8)
+
+
+class Longs(Dot):
+    """Any integers, modulo 2**64."""
+
+    name = "int64"
+    takes: tuple[DType, ...] = (*Words.takes, I32, I64)
+    group = 1
+    sums = I64
+
+    def factor(self, dtype: DType) -> DType:
+        return I64
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return acc + a * b
+
+
+class Ints(Longs):
+    """int32 factors, for which every CPU has a widening multiply."""
+
+    name = "int32"
+    takes = (*Words.takes, I32)
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return acc + a.to(I32).to(I64) * b.to(I32).to(I64)
+
+
+class Floats(Dot):
+    """float32 sums, fused where the target has the instruction."""
+
+    name = "float32"
+    takes = (F16, F32)
+    group = 1
+    sums = F32
+
+    def factor(self, dtype: DType) -> DType:
+        return F32
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return a.intrinsic("fmuladd", b, acc)
