@@ -117,7 +117,14 @@ def test_inputs_as_users_have_them(tmp_path):
     A.tofile(tmp_path / "a")
     mapped = np.memmap(tmp_path / "a", np.int8, "r", shape=A.shape)
     unaligned = np.frombuffer(b"." + A.astype(np.int32).tobytes(), np.int32, offset=1)
-    for a in (mapped, A.tolist(), Tensor(), A.astype(">i2"), unaligned.reshape(A.shape), memoryview(A)):
+    for a in (
+        mapped,
+        A.tolist(),
+        Tensor(),
+        A.astype(">i2"),
+        unaligned.reshape(A.shape),
+        memoryview(A),
+    ):
         result = twice(a, B)
         assert type(result) is np.ndarray
         assert_array_equal(result, PRODUCT)
@@ -138,7 +145,9 @@ def test_out_may_overlap_any_input():
     assert_array_equal(lg.matmul(x, x.T, out=x, overflow="wrap"), expected)
 
     out = PRODUCT.copy()
-    assert_array_equal(lg.matmul(A, B, bias=out[0], out=out, accumulate=True), 2 * PRODUCT + PRODUCT[0])
+    assert_array_equal(
+        lg.matmul(A, B, bias=out[0], out=out, accumulate=True), 2 * PRODUCT + PRODUCT[0]
+    )
 
     row = np.zeros(9, np.int32)
     folded = np.lib.stride_tricks.as_strided(row, (6, 9), (0, 4))
@@ -176,7 +185,12 @@ def test_packed_is_an_immutable_snapshot_that_pickles_as_its_values():
     b[...] = 0
     assert (packed.shape, packed.dtype, packed.ndim) == (B.shape, B.dtype, 2)
     assert B.tobytes() in pickle.dumps(packed)
-    for same in (packed, lg.pack(packed), copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
+    for same in (
+        packed,
+        lg.pack(packed),
+        copy.deepcopy(packed),
+        pickle.loads(pickle.dumps(packed)),
+    ):
         assert_array_equal(lg.matmul(A, same), PRODUCT)
     with pytest.raises(AttributeError, match="immutable"):
         packed._panels = b

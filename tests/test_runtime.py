@@ -152,7 +152,11 @@ def test_the_default_thread_count_follows_affinity():
     ("groups", "files", "quota"),
     [
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "150000 100000"}, 1.5),
-        ("2:cpu,cpuacct:/x", {"cpu,cpuacct/cpu.cfs_quota_us": "30", "cpu,cpuacct/cpu.cfs_period_us": "10"}, 3),
+        (
+            "2:cpu,cpuacct:/x",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "30", "cpu,cpuacct/cpu.cfs_period_us": "10"},
+            3,
+        ),
         ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"}, np.inf),
     ],
 )

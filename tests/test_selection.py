@@ -99,7 +99,9 @@ def test_a_name_finds_exactly_its_kernel_in_another_process():
     names = [kernel.name for kernel in lg.kernels()]
     assert all(sum(name in other for other in names) == 1 for name in names)
     name = lg.plan(A, B, kernel="dots").kernel.name
-    assert python(f"x = np.eye(9, dtype='i1'); print(lg.plan(x, x, kernel={name!r}).kernel)") == name
+    assert (
+        python(f"x = np.eye(9, dtype='i1'); print(lg.plan(x, x, kernel={name!r}).kernel)") == name
+    )
 
 
 def test_a_plan_binds_its_options_and_takes_new_operands():
@@ -157,7 +159,12 @@ def test_tuning_follows_the_clock_and_is_remembered(monkeypatch, tmp_path):
 
 def test_a_registered_kernel_joins_the_same_selection(naive):
     assert naive in lg.kernels()
-    for m, k, kernel, calls in [(5, 20, None, 0), (5, 19, None, 1), (11, 19, None, 1), (11, 19, "naive", 2)]:
+    for m, k, kernel, calls in [
+        (5, 20, None, 0),
+        (5, 19, None, 1),
+        (11, 19, None, 1),
+        (11, 19, "naive", 2),
+    ]:
         a, b = A[:m, :k], B[:k]
         assert_array_equal(lg.matmul(a, b, kernel=kernel), reference.matmul(a, b), strict=True)
         assert naive.calls == calls

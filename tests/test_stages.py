@@ -3,7 +3,16 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import check, every_byte_kernel, kernels_of, natural_layouts, placed, run, seeded, values
+from support import (
+    check,
+    every_byte_kernel,
+    kernels_of,
+    natural_layouts,
+    placed,
+    run,
+    seeded,
+    values,
+)
 
 import lowgemm as lg
 from lowgemm import reference
@@ -82,7 +91,11 @@ def test_nothing_wraps_with_extreme_zero_points_and_clamps(rounding):
 @pytest.mark.parametrize("form", [(), (70,), (9, 1), (2, 9, 70)])
 def test_stages_fused_into_every_kernel(kernel, form):
     rng = seeded(kernel.name)
-    a, b = map(placed, (values(rng, np.uint8, 2, 9, 50), values(rng, np.int8, 50, 70)), natural_layouts(kernel))
+    a, b = map(
+        placed,
+        (values(rng, np.uint8, 2, 9, 50), values(rng, np.int8, 50, 70)),
+        natural_layouts(kernel),
+    )
     stage = lg.Requantize(rng.uniform(1e-4, 2e-3, form), zero=131, dtype=np.uint8)
     for layout in ("rows", "columns"):
         out = placed(np.zeros((2, 9, 70), np.uint8), layout)
@@ -95,7 +108,9 @@ def test_stages_fused_into_every_kernel(kernel, form):
 def test_dequantize_is_exact_without_a_smooth_activation(kernel, dtype, activation):
     rng = seeded(activation)
     sums, options = sums_of_every_size(rng, 40, 77), {"activation": activation, "dtype": dtype}
-    stage = lg.Dequantize(rng.random(77), row_scale=rng.random((40, 1)), bias=rng.random(77), **options)
+    stage = lg.Dequantize(
+        rng.random(77), row_scale=rng.random((40, 1)), bias=rng.random(77), **options
+    )
     assert_array_equal(through(stage, sums, kernel), reference.apply(stage, sums), strict=True)
 
 

@@ -178,7 +178,9 @@ def test_nan_and_infinity_reach_their_own_row_and_column_only(kernel):
     )
 
 
-@pytest.mark.parametrize("kernel", [k for k in kernels_of("float32") if k.method == "tiled"], ids=str)
+@pytest.mark.parametrize(
+    "kernel", [k for k in kernels_of("float32") if k.method == "tiled"], ids=str
+)
 def test_every_float16_converts_exactly_both_ways(kernel):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
     one = np.ones((1, 1), np.float32)

@@ -1,14 +1,13 @@
 """Exact, fast, low-precision matrix multiplication."""
 
-from lowgemm.api.matmul import matmul
-from lowgemm.api.packed import Packed, pack
-from lowgemm.api.plan import Plan, plan
-from lowgemm.api.runtime import get_num_threads, release, set_num_threads
+import importlib
+from typing import TYPE_CHECKING
+
+from lowgemm.model import forking
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize
-from lowgemm.selection.registry import kernels, register, unregister
 from lowgemm.selection.rule import Select
 
 __version__ = "0.1.0"
@@ -35,3 +34,21 @@ __all__ = [
     "set_num_threads",
     "unregister",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if TYPE_CHECKING:
+    from lowgemm.api.public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'lowgemm' has no attribute {name!r}")
+        with forking.lock:
+            public = importlib.import_module("lowgemm.api.public")
+        globals().update({each: getattr(public, each) for each in public.__all__})
+        globals().pop("__getattr__", None)  # while it exists, CPython looks attributes up slowly
+        return globals()[name]

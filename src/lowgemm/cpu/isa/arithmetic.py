@@ -49,6 +49,7 @@ class WrappingWords(Pairs):
 
     name = "int16wrap"
     takes = (*Bytes.takes, I16)
+    leaves = Bytes.takes
 
 
 class Words(Pairs):
@@ -56,6 +57,7 @@ class Words(Pairs):
 
     name = "int16"
     takes = WrappingWords.takes
+    leaves = Bytes.takes
     sums = I64
     registers = 2
     max_steps = 128  # of 2 * 255 * 32768 each, which just fits int32
@@ -77,6 +79,7 @@ class Longs(Dot):
 
     name = "int64"
     takes: tuple[DType, ...] = (*Words.takes, I32, I64)
+    leaves: tuple[DType, ...] = (*Words.takes, I32)
     group = 1
     sums = I64
 
@@ -91,7 +94,8 @@ class Ints(Longs):
     """int32 factors, for which every CPU has a widening multiply."""
 
     name = "int32"
-    takes = (*Words.takes, I32)
+    takes = Longs.leaves
+    leaves = Words.takes
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         return acc + a.to(I32).to(I64) * b.to(I32).to(I64)

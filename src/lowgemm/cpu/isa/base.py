@@ -22,6 +22,7 @@ class Dot(abc.ABC):
 
     name: ClassVar[str]
     takes: ClassVar[tuple[DType, ...]]  # the types of values that can be a factor
+    leaves: ClassVar[tuple[DType, ...]] = ()  # array types that a narrower dot always serves
     group: ClassVar[int]
     sums: ClassVar[DType] = I32
     line_sums: ClassVar[DType] = I64  # of the sums along K that zero points need

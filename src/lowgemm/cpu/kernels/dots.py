@@ -14,7 +14,9 @@ from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.abi import Slot
+from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
     Driver,
     Schedule,
@@ -59,7 +61,9 @@ class Dots(Routine):
         size, line_size = self.dot.sums.itemsize, self.dot.line_sums.itemsize
         # A lead-in changes the order of summation, which must not depend on where floats lie.
         exact = self.dot.sums.kind != "f"
-        lead_in = self.wide.lead_in(f, wide, wide_stride, depth, self.dot.elements) if exact else None
+        lead_in = (
+            self.wide.lead_in(f, wide, wide_stride, depth, self.dot.elements) if exact else None
+        )
         # Lines taken far apart make a few long streams, which hardware prefetches best.
         apart = wide_count.ceil_div(_WIDE)
         line_step, down, across = sums_stride, sums_stride * apart, None
@@ -123,7 +127,7 @@ class DotsDriver(Driver):
     pack_thin: PackLines
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        sums, slot = task.sums(item), Slot.A if self.dots.wide_is_a else Slot.B
+        sums, slot = task.patch(item).sums, Slot.A if self.dots.wide_is_a else Slot.B
         alike = self.dots.wide.stored.itemsize == self.dots.thin.stored.itemsize
         skew = CACHE_LINE - 1 if alike and self.dot.sums.kind != "f" else 0
         for slab in task.slabs():
@@ -146,7 +150,7 @@ class DotsDriver(Driver):
                     *(packed + t * task.line_stride, (thin.lines - t).min(most), task.line_stride),
                     *(sums + t * step, task.sums_stride, wide_sums, t.eq(0).to(I64), slab.resume),
                 )
-        task.finish(item, 0, task.rows, sums, task.row_sums, task.column_sums)
+        task.finish(item, task.patch(item))
 
 
 class DotProducts(CpuKernel):
@@ -164,11 +168,13 @@ class DotProducts(CpuKernel):
 
     def cycles(self, problem: Problem) -> float:
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
-        wide, thin, steps = round_up(seen.m, _WIDE), seen.n, -(-problem.k // dot.elements)
-        passes = -(-thin // _most_thin(self.target, self.dot))
-        cycles = 30 + wide * (steps * max(thin * dot.cycles * 1.15, passes) + thin + 3 * passes)
-        cycles += self.packing_cycles(Order.of_columns(seen.b), Order.ALONG_LINES, thin, problem.k)
-        return cycles + self.epilogue_cycles(problem)
+        wide, thin, steps = round_up(seen.m, _WIDE), seen.n, ceil_div(problem.k, dot.elements)
+        passes = ceil_div(thin, _most_thin(self.target, dot))
+        step = max(1.1 * thin * dot.cycles, 0.89 * passes)
+        reducing = (1.2 if seen is problem else 2.5) * thin * dot.registers + 2 * passes
+        cycles = 83 + wide * (steps * step + reducing)
+        cycles += cost.pack_lines(dot, Order.of_columns(seen.b), thin, problem.k)
+        return cycles + cost.epilogue(dot, problem)
 
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, wide_is_a = (

@@ -15,7 +15,7 @@ from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I64, POINTER, Operand, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels.abi import Block, Job, Launch, Packing, Scratch, Slot
-from lowgemm.cpu.kernels.epilogue import Epilogue
+from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.packing import Pack, Source
 
 
@@ -117,29 +117,19 @@ class Task:
             last.source, last.start = source.origin, start
             yield
 
-    def sums(self, item: Value) -> Value:
-        """Where the kernel is to write the block's sums."""
-        return self._sums if self.driver.epilogue else self.out.origin + item * self.out.item
-
-    def line_sum(self, sums: Value, line: Value) -> Value:
-        return sums + line * self.driver.dot.line_sums.itemsize
+    def patch(self, item: Value) -> Patch:
+        """The whole block, and where the kernel is to write its sums."""
+        sums = self._sums if self.driver.epilogue else self.out.origin + item * self.out.item
+        zero, line_sums = self.f.constant(0), (self.row_sums, self.column_sums)
+        return Patch(zero, self.rows, zero, self.columns, sums, self.sums_stride, *line_sums)
 
     def adds_to_sums(self, slab: Slab) -> Value:
         direct = self.driver.epilogue is None
         return self.f.constant(1) if direct and self.driver.accumulate else slab.resume
 
-    def finish(
-        self,
-        item: Value,
-        first: Operand,
-        rows: Value,
-        sums: Value,
-        row_sums: Value,
-        column_sums: Value,
-    ) -> None:
+    def finish(self, item: Value, patch: Patch) -> None:
         if self.driver.epilogue:
-            where = (self.job.address, self.block.address, item, first, rows)
-            self.f.run(self.driver.epilogue, *where, sums, self.sums_stride, row_sums, column_sums)
+            self.f.run(self.driver.epilogue, self.job.address, self.block.address, item, *patch)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowgemm.cpu.codegen import halves
 from lowgemm.cpu.codegen.function import Function, Span
@@ -24,9 +25,31 @@ def is_needed(problem: Problem, dot: Dot) -> bool:
     return not fits or problem.stage is not None or any(layouts_by_slot(problem)[Slot.A_ZERO :])
 
 
+class Patch(NamedTuple):
+    """A rectangle of a block, with the addresses of its first sums."""
+
+    row: Value
+    rows: Value
+    column: Value
+    columns: Value
+    sums: Value
+    sums_stride: Value
+    row_sums: Value
+    column_sums: Value
+
+    def part(self, dot: Dot, row: Value, rows: Value, column: Value, columns: Value) -> Patch:
+        return Patch(
+            *(self.row + row, rows, self.column + column, columns),
+            self.sums + row * self.sums_stride + column * dot.sums.itemsize,
+            self.sums_stride,
+            self.row_sums + row * dot.line_sums.itemsize,
+            self.column_sums + column * dot.line_sums.itemsize,
+        )
+
+
 @dataclass(frozen=True)
 class Epilogue(Routine):
-    """Finishes some rows of a block, while their sums are still in the nearest cache.
+    """Finishes a patch, while its sums are still in the nearest cache.
 
     The kernel has multiplied a' = a + a_offset by b' = b + b_offset. With za and zb the zero
     points plus those offsets, the result is
@@ -44,8 +67,8 @@ class Epilogue(Routine):
     b_offset: int
     folded: bool  # whether the kernel has already taken away a_offset * sum(b')
 
-    # job, block, item, first row, rows, sums and their stride, sums of a' and of b'
-    parameters = (POINTER, POINTER, I64, I64, I64, POINTER, I64, POINTER, POINTER)
+    # the job, the block, the matrix of the batch, and a `Patch`
+    parameters = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64, POINTER, POINTER)
 
     @classmethod
     def of(
@@ -70,34 +93,43 @@ class Epilogue(Routine):
         )
 
     def emit(self, f: Function, *args: Value) -> None:
-        job, block = Ref(f, args[0], Job), Ref(f, args[1], Block)
-        item, first_row, rows, sums, sums_stride, row_sums, column_sums = args[2:]
+        job, block, item, patch = (
+            Ref(f, args[0], Job),
+            Ref(f, args[1], Block),
+            args[2],
+            Patch(*args[3:]),
+        )
+        corner = (item, block.row + patch.row, block.column + patch.column)
         arrays = {
-            slot: _Array(f, layout, job.views[slot], block.matrix[slot], item, block, first_row)
+            slot: _Array(f, layout, job.views[slot], block.matrix[slot], *corner)
             for slot, layout in enumerate(self.layouts)
             if layout
         }
         depth, lanes = job.k.to(self.sum_type), self.target.vector_bytes // self.sums.itemsize
-        # Four vectors of sums narrow to one whole vector of bytes.
-        for span in f.spans(block.columns, [4 * lanes], tail=lanes):
+
+        def finish_columns(span: Span) -> None:
             fixed = {slot: x.load(span, 0) for slot, x in arrays.items() if not x.layout.down}
             b_sums = None
             if Slot.A_ZERO in arrays or (self.a_offset and not self.folded):
-                address = column_sums + span.start * self.line_sums.itemsize
+                address = patch.column_sums + span.start * self.line_sums.itemsize
                 b_sums = f.load(address, self.line_sums, span.width, count=span.count)
 
-            with f.loop(0, rows) as row:
+            with f.loop(0, patch.rows) as row:
 
                 @functools.cache
                 def read(slot: int) -> Value:
-                    return fixed[slot] if slot in fixed else arrays[slot].load(span, row)  # noqa: B023
+                    return fixed[slot] if slot in fixed else arrays[slot].load(span, row)
 
-                address = sums + row * sums_stride + span.start * self.sums.itemsize
+                address = patch.sums + row * patch.sums_stride + span.start * self.sums.itemsize
                 total = f.load(address, self.sums, span.width).to(self.sum_type)
-                a_sum = row_sums + row * self.line_sums.itemsize
+                a_sum = patch.row_sums + row * self.line_sums.itemsize
                 for term in self._terms(f, read, depth, a_sum, b_sums):
                     total += term
                 arrays[Slot.OUT].store(span, row, self._finish(total, read))
+
+        # Four vectors of sums narrow to one whole vector of bytes.
+        for span in f.spans(patch.columns, [4 * lanes], tail=lanes):
+            finish_columns(span)
 
     def _terms(
         self,
@@ -145,11 +177,11 @@ class _Array:
         view: Ref,
         matrix: Value,
         item: Value,
-        block: Ref,
         row: Value,
+        column: Value,
     ) -> None:
         self.f, self.layout, self.down, self.across = f, layout, view.down, view.across
-        offset = item * view.item + (block.row + row) * self.down + block.column * self.across
+        offset = item * view.item + row * self.down + column * self.across
         self.origin = matrix + offset
         self.stride = self.across if layout.across == Step.STRIDED else None
 

@@ -11,12 +11,11 @@ from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import DType
 from lowgemm.cpu.isa import packer
 from lowgemm.cpu.isa.base import Dot, Isa
-from lowgemm.cpu.kernels.abi import layouts_by_slot
+from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.driver import Schedule
-from lowgemm.cpu.kernels.packing import Order
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.model.kernel import Attribute, Kernel
-from lowgemm.model.problem import Problem, Step
+from lowgemm.model.problem import Problem
 
 
 class CpuKernel(Kernel, abc.ABC):
@@ -47,6 +46,8 @@ class CpuKernel(Kernel, abc.ABC):
         for dtype in problem.factors:
             if dtype not in self.dot.takes:
                 return f"does not multiply {dtype}"
+        if problem.a.dtype in self.dot.leaves and problem.b.dtype in self.dot.leaves:
+            return "is for wider types"
         if not self.max_depth(problem):
             return f"sums in {self.dot.sums}, which is too narrow for this result"
         if problem.packed and not (self.reads_packed and self._fits_panels(problem)):
@@ -83,7 +84,7 @@ class CpuKernel(Kernel, abc.ABC):
     def _ways(self, problem: Problem) -> list[tuple[float, Problem, bool]]:
         ways = [(problem, False)] + [(problem.transposed(), True)] * (not problem.packed)
         costed = [
-            (max(problem.batch, 1) * self.cycles(way), way, transposed)
+            (max(problem.batch, 1) * (self.cycles(way) + cost.memory(way)), way, transposed)
             for way, transposed in ways
             if self.layout_refusal(way) is None
         ]
@@ -95,20 +96,3 @@ class CpuKernel(Kernel, abc.ABC):
         factor: DType = self.dot.factor(b_values)
         a = Reader(problem.a.dtype, a_values, self.dot.partner(factor))
         return a, Reader(problem.b.dtype, b_values, factor)
-
-    # Parts of the estimates, in cycles
-
-    def packing_cycles(self, order: Order, natural: Order, lines: int, depth: int) -> float:
-        """`natural` is the source order that needs no transposing."""
-        dot = self.dot
-        if order is Order.NEITHER:
-            return 20 + 1.2 * lines * depth
-        if order is natural is Order.ALONG_LINES:
-            return 20 + lines * (2 + 1.5 * -(-depth // dot.elements))
-        vectors = -(-lines // dot.lanes) * -(-depth // dot.group)
-        return 20 + 3 * vectors if order is natural else 50 + 7 * vectors
-
-    def epilogue_cycles(self, problem: Problem) -> float:
-        strided = sum(bool(x and x.across == Step.STRIDED) for x in layouts_by_slot(problem)[2:])
-        vectors = problem.m * -(-problem.n // self.dot.lanes)
-        return 30 + 2 * vectors + strided * (10 * vectors + problem.m * problem.n)

@@ -28,7 +28,9 @@ class Reader:
         """
         return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
 
-    def lead_in(self, f: Function, origin: Value, stride: Value, length: Value, lanes: int) -> Value:
+    def lead_in(
+        self, f: Function, origin: Value, stride: Value, length: Value, lanes: int
+    ) -> Value:
         """How many elements to take apart, so that the loads of all the rest are aligned.
 
         NumPy aligns to 16 bytes only, and loads that straddle cache lines stream at half speed.
@@ -80,12 +82,12 @@ class Reader:
         """Read a block of a matrix whose lines lie side by side, such as a row-major B.
 
         Returns, for each group of depth, vectors of n0k0 n0k1 n0k2 n0k3 | n1k0 ..., with zeros
-        past either edge.
+        past either edge. Only the last group may be short.
         """
         first = origin + depth.start * stride + lines.start * self.stored.itemsize
         rows = []
         for k in range(depth.width):
-            if depth.count is None or k == 0:
+            if depth.count is None or k <= depth.width - dot.group:
                 rows.append(self.load(f, first + stride * k, lines.width, lines.count))
             else:
                 exists = depth.count > k

@@ -6,6 +6,7 @@ sums live in the nearest cache, and B streams through in the order that it is st
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lowgemm.cpu import host
@@ -13,7 +14,8 @@ from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.kernels import epilogue
+from lowgemm.cpu.kernels import cost, epilogue
+from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
     Driver,
     Schedule,
@@ -29,6 +31,7 @@ from lowgemm.cpu.kernels.tile import store_sums
 from lowgemm.model.problem import Problem, Step
 
 _GROUPS = 4  # of depth held in registers at once: half of them, at the full width
+_MAX_ROWS = 32  # of one task
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Sweep(Routine):
     a_offset: int
     a_padded: bool
     summing: bool  # whether the epilogue wants B's column sums
+    shallow: bool  # then the end of K is much of the work, and aligning B's loads is not worth it
 
     # rows, columns, depth; A and B with their strides; sums, their stride and whether to add;
     # column sums and whether to add
@@ -49,8 +53,8 @@ class Sweep(Routine):
             self.dot,
             args,
         )
-        lead_in = self.b.lead_in(f, b, b_stride, columns, dot.columns)
-        for ks in f.spans(depth, [_GROUPS * dot.group], tail=dot.group):
+        lead_in = None if self.shallow else self.b.lead_in(f, b, b_stride, columns, dot.columns)
+        for ks in self._depth_spans(f, depth):
             for lines in f.spans(columns, [dot.columns], dot.lanes, lead_in):
                 groups = self.b.interleaved(f, dot, b, b_stride, ks, lines)
                 starts = self._starts(f, groups, column_sums, lines, (resume | ks.start).ne(0))
@@ -59,6 +63,15 @@ class Sweep(Routine):
                         accs = self._row(f, a + row * a_stride, ks, groups, starts)
                         address = sums + row * sums_stride + lines.start * dot.sums.itemsize
                         store_sums(f, [(address, accs)], adding, lines.count)
+
+    def _depth_spans(self, f: Function, depth: Value) -> Iterator[Span]:
+        """Only the last group of a span can be short."""
+        group, width = self.dot.group, _GROUPS * self.dot.group
+        yield from f.spans(depth, [width], tail=0 if self.shallow else group)
+        if self.shallow:
+            rest = depth % width
+            for groups in f.switch(rest.ceil_div(group), range(1, _GROUPS + (group > 1))):
+                yield Span(depth - rest, groups * group, rest)
 
     def _starts(
         self, f: Function, groups: list[list[Value]], column_sums: Value, lines: Span, resume: Value
@@ -82,9 +95,12 @@ class Sweep(Routine):
     def _row(
         self, f: Function, a: Value, ks: Span, groups: list[list[Value]], accs: list[Value]
     ) -> list[Value]:
-        dot, count = self.dot, None if self.a_padded else ks.count
+        dot = self.dot
         for number, group in enumerate(groups):
             address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
+            count = None
+            if ks.count is not None and group is groups[-1] and not self.a_padded:
+                count = ks.count - number * dot.group
             factor = self.a.broadcast(f, dot, address, count)
             accs = [dot.multiply(f, acc, factor, b) for acc, b in zip(accs, group, strict=True)]
         return [dot.finish(acc) for acc in accs]
@@ -96,7 +112,7 @@ class SweepDriver(Driver):
     pack_a: PackLines | None
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        sums = task.sums(item)
+        sums = task.patch(item).sums
         for slab in task.slabs():
             a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab)
             rows = (a.origin, a.line_stride)
@@ -109,7 +125,7 @@ class SweepDriver(Driver):
                 *(task.rows, task.columns, slab.depth, *rows, b.origin, b.depth_stride),
                 *(sums, task.sums_stride, task.adds_to_sums(slab), task.column_sums, slab.resume),
             )
-        task.finish(item, 0, task.rows, sums, task.row_sums, task.column_sums)
+        task.finish(item, task.patch(item))
 
 
 class Sweeping(CpuKernel):
@@ -129,21 +145,31 @@ class Sweeping(CpuKernel):
             and problem.n <= 2 * self.dot.columns
         )
 
+    def _is_shallow(self, problem: Problem) -> bool:
+        return problem.k <= 16 * self.dot.group
+
     def _is_direct(self, problem: Problem) -> bool:
         """Deep sums are revisited so often that aligned, private scratch pays for its copy."""
-        return not epilogue.is_needed(problem, self.dot) and problem.k <= 16 * self.dot.group
+        return not epilogue.is_needed(problem, self.dot) and self._is_shallow(problem)
 
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
-        vectors, groups = -(-n // dot.lanes), -(-k // dot.group)
-        cycles = 20 + vectors * groups * (2 + m * dot.cycles * 1.35)
+        vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
+        spans = vectors // dot.vectors + vectors % dot.vectors
+        interleaving = 0.29 * vectors * groups + 16 * spans * ceil_div(groups, _GROUPS)
+        each_row = 0.4 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
+            1.5 * vectors * dot.registers**2 + 0.73 * spans
+        )
+        if self._is_direct(problem):  # masked and unaligned sums are slow to read back
+            each_row += (ceil_div(groups, _GROUPS) - 1) * 21 * (n < dot.lanes) + 0.29 * vectors
+        cycles = ceil_div(m, _MAX_ROWS) * (110 + interleaving) + m * each_row
         if not self._a_in_place(problem):
-            cycles += self.packing_cycles(Order.of_rows(problem.a), Order.ALONG_LINES, m, k)
-        return cycles + (0 if self._is_direct(problem) else self.epilogue_cycles(problem))
+            cycles += cost.pack_lines(dot, Order.of_rows(problem.a), m, k)
+        return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
-        rows = fit(problem.m, 32, 1)
+        rows = fit(problem.m, _MAX_ROWS, 1)
         columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.columns)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 40 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
@@ -152,7 +178,16 @@ class Sweeping(CpuKernel):
         if not self._is_direct(problem):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
         from_rows = a if in_place else Reader.plain(a.result)
-        sweep = Sweep(target, dot, from_rows, b, a.offset, not in_place, bool(problem.a_zero))
+        sweep = Sweep(
+            target,
+            dot,
+            from_rows,
+            b,
+            a.offset,
+            not in_place,
+            bool(problem.a_zero),
+            self._is_shallow(problem),
+        )
         driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a)
         line_bytes = 0 if in_place else depth * a.result.itemsize
         scratch = lay_out_scratch(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowgemm.cpu import host
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.values import FLAG, Value
-from lowgemm.cpu.kernels import epilogue, panels
+from lowgemm.cpu.kernels import cost, epilogue, panels
+from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
     Driver,
     Schedule,
@@ -18,7 +20,7 @@ from lowgemm.cpu.kernels.driver import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.kernels.epilogue import Epilogue
+from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.packing import Order, PackLines, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
@@ -31,6 +33,15 @@ _MAX_SUMS_BYTES = 2 << 20
 _MAX_COLUMNS = 2048
 
 
+class _Panels(NamedTuple):
+    """A task's columns of B, for one slab."""
+
+    first: Value
+    column_bytes: Value
+    skipped: Value  # the bytes of each column that belong to earlier slabs
+    sums: Value
+
+
 @dataclass(frozen=True)
 class TiledDriver(Driver):
     tile: Tile
@@ -38,86 +49,84 @@ class TiledDriver(Driver):
     pack_b: PackPanels | None  # None for a B that was packed ahead of time
     a_in_place: bool
     a_offset: int
+    finishes_tiles: bool  # as opposed to whole bands
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        dot, size, band = self.dot, self.tile.b.stored.itemsize, task.launch.band
+        zero, height = f.constant(0), task.launch.band
         for slab in task.slabs():
-            b, column_bytes, skipped, column_sums = self._panels(task, item, slab)
-            weight = slab.last.select(-self.a_offset, 0)
-            with f.loop(0, task.rows, band) as first:
-                rows = (task.rows - first).min(band)
+            b = self._panels(task, item, slab)
+            block = task.patch(item)._replace(column_sums=b.sums)
+            with f.loop(0, task.rows, height) as first:
                 # With one slab, every band uses the same few rows of scratch.
-                kept = (task.k > task.block_depth).select(first, 0)
-                row_sums = task.line_sum(task.row_sums, kept)
-                sums = task.sums(item) + (kept if self.epilogue else first) * task.sums_stride
-                a, a_stride = self._band_of_a(f, task, item, slab, first, rows, row_sums)
+                kept = (task.k > task.block_depth).select(first, 0) if self.epilogue else first
+                rows = (task.rows - first).min(height)
+                band = block.part(self.dot, kept, rows, zero, task.columns)._replace(row=first)
+                self._multiply_band(f, task, item, slab, band, b)
+                if not self.finishes_tiles:
+                    with f.when(slab.last):
+                        task.finish(item, band)
 
-                done = f.variable(0)
-                with f.repeat() as leave_if:
-                    row = done.get()
-                    left = rows - row
-                    # Two even strips at the end: a very short one would be bound by its loads.
-                    height = (left <= dot.rows).select(left, left.ceil_div(2).min(dot.rows))
-                    with f.loop(0, task.columns, dot.columns) as column:
-                        width = (task.columns - column).min(dot.columns)
-                        panel = (
-                            b + column * column_bytes + width.round_up(dot.lanes) * skipped * size
-                        )
-                        f.run(
-                            self.tile,
-                            *(height, width, slab.depth, a + row * a_stride, a_stride, panel),
-                            sums + row * task.sums_stride + column * dot.sums.itemsize,
-                            *(task.sums_stride, task.adds_to_sums(slab)),
-                            *(task.line_sum(column_sums, column), weight),
-                        )
-                    done.set(row + height)
-                    leave_if(done >= rows)
+    def _multiply_band(
+        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, b: _Panels
+    ) -> None:
+        dot, done = self.dot, f.variable(0)
+        a, a_stride = self._band_of_a(f, task, item, slab, band)
+        weight = slab.last.select(-self.a_offset, 0)
+        with f.repeat() as leave_if:
+            row = done.get()
+            left = band.rows - row
+            # Two even strips at the end: a very short one would be bound by its loads.
+            height = (left <= dot.rows).select(left, left.ceil_div(2).min(dot.rows))
+            with f.loop(0, band.columns, dot.columns) as column:
+                width = (band.columns - column).min(dot.columns)
+                tile = band.part(dot, row, height, column, width)
+                panel = b.first + column * b.column_bytes + width.round_up(dot.lanes) * b.skipped
+                f.run(
+                    self.tile,
+                    *(height, width, slab.depth, a + row * a_stride, a_stride, panel),
+                    *(
+                        tile.sums,
+                        tile.sums_stride,
+                        task.adds_to_sums(slab),
+                        tile.column_sums,
+                        weight,
+                    ),
+                )
+                if self.finishes_tiles:
+                    with f.when(slab.last):
+                        task.finish(item, tile)
+            done.set(row + height)
+            leave_if(done >= band.rows)
 
-                with f.when(slab.last):
-                    task.finish(item, first, rows, sums, row_sums, column_sums)
-
-    def _panels(self, task: Task, item: Value, slab: Slab) -> tuple[Value, Value, Value, Value]:
-        """The first panel, the bytes of a column, the depth to skip in each, and the column sums."""
-        source, start = task.columns_of_b(item, slab), task.block.column
+    def _panels(self, task: Task, item: Value, slab: Slab) -> _Panels:
+        dot, source, start = self.dot, task.columns_of_b(item, slab), task.block.column
         size = self.tile.b.stored.itemsize
         if self.pack_b is None:
-            column_bytes = panels.column_bytes(self.dot, task.k, size)
-            first = (
-                source.origin + panels.panels_offset(self.dot, task.job.n) + start * column_bytes
-            )
-            return (
-                first,
-                column_bytes,
-                slab.start,
-                task.line_sum(source.origin + panels.SUMS_OFFSET, start),
-            )
-        column_bytes = panels.column_bytes(self.dot, slab.depth, size)
+            column_bytes = panels.column_bytes(dot, task.k, size)
+            first = source.origin + panels.panels_offset(dot, task.job.n) + start * column_bytes
+            sums = source.origin + panels.SUMS_OFFSET + start * dot.line_sums.itemsize
+            return _Panels(first, column_bytes, slab.start * size, sums)
+        column_bytes = panels.column_bytes(dot, slab.depth, size)
         with task.unless_just_packed(source, start):
-            stride = column_bytes * self.dot.columns
+            stride = column_bytes * dot.columns
             task.pack(self.pack_b, source, task.packed_b, stride, task.column_sums, slab)
-        return task.packed_b, column_bytes, task.f.constant(0), task.column_sums
+        return _Panels(task.packed_b, column_bytes, task.f.constant(0), task.column_sums)
 
     def _band_of_a(
-        self,
-        f: Function,
-        task: Task,
-        item: Value,
-        slab: Slab,
-        first: Value,
-        rows: Value,
-        sums: Value,
+        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch
     ) -> tuple[Value, Value]:
-        source = task.rows_of_a(item, slab, first, rows)
+        """Its first row and their stride: in place if that is possible, and else a copy."""
+        source = task.rows_of_a(item, slab, band.row, band.rows)
         copied = f.constant(1, FLAG)
         if self.a_in_place:
             # The tile reads past a ragged row's end. That stays inside A if a later row lies above.
-            is_last = (task.block.row + first + rows).eq(task.job.m)
+            is_last = (task.block.row + band.row + band.rows).eq(task.job.m)
             ragged = (slab.depth % self.dot.group).ne(0)
             copied = ragged & (
                 is_last | (source.line_stride < self.dot.group * self.tile.a.stored.itemsize)
             )
         with f.when(copied):
-            task.pack(self.pack_a, source, task.packed_a, task.line_stride, sums, slab)
+            task.pack(self.pack_a, source, task.packed_a, task.line_stride, band.row_sums, slab)
         a = copied.select(task.packed_a, source.origin)
         return a, copied.select(task.line_stride, source.line_stride)
 
@@ -141,15 +150,23 @@ class Tiled(CpuKernel):
 
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
-        strips, vectors = -(-m // dot.rows), -(-n // dot.lanes)
-        tiles = strips * -(-vectors // dot.vectors)
-        step = max(m * vectors * dot.cycles, tiles * 8 * dot.cycles, strips * vectors)
-        cycles = 40 + step * -(-k // dot.group) + 15 * tiles + m * vectors
+        strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
+        across = ceil_div(vectors, dot.vectors)
+        # A step is bound by the multiplies, by their latency or by the loads.
+        step = max(
+            m * vectors * dot.cycles, 3.9 * strips * across, 0.5 * (strips * vectors + m * across)
+        )
+        cycles = (
+            380
+            + step * ceil_div(k, dot.group)
+            + 25 * strips * across
+            + 0.37 * m * vectors * dot.registers
+        )
         if not problem.packed:
-            cycles += self.packing_cycles(Order.of_columns(problem.b), Order.ACROSS_LINES, n, k)
+            cycles += cost.pack_panels(dot, Order.of_columns(problem.b), n, k)
         if not self._a_in_place(problem):
-            cycles += self.packing_cycles(Order.of_rows(problem.a), Order.ALONG_LINES, m, k)
-        return cycles + (self.epilogue_cycles(problem) if epilogue.is_needed(problem, dot) else 0)
+            cycles += cost.pack_lines(dot, Order.of_rows(problem.a), m, k)
+        return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
 
     def schedule(self, problem: Problem) -> Schedule:
         dot, caches, driver = self.dot, host.caches(), self._driver(problem)
@@ -198,6 +215,7 @@ class Tiled(CpuKernel):
         )
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
-        return TiledDriver(
-            target, dot, finish, problem.accumulate, tile, pack_a, pack_b, in_place, a.offset
-        )
+        # A deep tile can afford a call of its own, and its stores then drain under the next tile.
+        by_tile = finish is not None and problem.k >= 32 * dot.group
+        parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile)
+        return TiledDriver(target, dot, finish, problem.accumulate, *parts)

@@ -4,46 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
-import threading
 from typing import Any
 
 from lowgemm.cpu.codegen.function import ENTRY_SYMBOL, build_module
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.runtime import cache
+from lowgemm.model.forking import hold_across_fork, lock
 
-# Held for all work with LLVM, importing it included, and across a fork, so that no child inherits
-# that work half done.
-lock = threading.RLock()
-_held_at_fork: list[Any] = []
 _addresses: dict[Routine, int] = {}
 _library_numbers = itertools.count()
 
 
-def _before_fork() -> None:
-    lock.acquire()
-    # Another user of llvmlite, such as numba, may be inside LLVM too. Its lock comes second here,
-    # as it does for a thread that compiles.
-    _held_at_fork[:] = [_llvm().ffi.lib._lock._lock] if _llvm.cache_info().currsize else []
-    for other in _held_at_fork:
-        other.acquire()
-
-
-def _after_fork() -> None:
-    for held in (*_held_at_fork, lock):
-        held.release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
-
-
 @functools.cache
 def _llvm() -> Any:
-    import llvmlite.binding as llvm  # takes longer than all the rest of the import
+    import llvmlite.binding as llvm
 
+    # Another user of llvmlite, such as numba, may be inside LLVM when the process forks.
+    hold_across_fork(llvm.ffi.lib._lock._lock)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm

@@ -22,6 +22,7 @@ from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
 from lowgemm.cpu.kernels.abi import Job
 from lowgemm.cpu.runtime import compiler, cpython, tasks
+from lowgemm.model import forking
 
 MAX_THREADS = 256
 
@@ -73,7 +74,7 @@ def _pool() -> Pool:
 
 def imports() -> dict[str, int]:
     names = ("allocate_lock", "acquire_lock", "release_lock", "start_new_thread")
-    with compiler.lock:
+    with forking.lock:
         pool = ctypes.addressof(_pool())
     return {"pool": pool} | cpython.addresses(f"PyThread_{name}" for name in names)
 
@@ -246,12 +247,12 @@ class Dismiss(Routine):
 
 
 def get_limit() -> int:
-    with compiler.lock:
+    with forking.lock:
         return int(_pool().limit)
 
 
 def set_limit(threads: int) -> None:
-    with compiler.lock:
+    with forking.lock:
         _pool().limit = min(threads or host.default_threads(), MAX_THREADS)
 
 

@@ -1,0 +1,5 @@
+import sys
+
+from lowgemm.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,21 @@
+"""The names of `lowgemm` that need the kernel generator, and so are loaded at their first use."""
+
+from lowgemm.api.matmul import matmul
+from lowgemm.api.packed import Packed, pack
+from lowgemm.api.plan import Plan, plan
+from lowgemm.api.runtime import get_num_threads, release, set_num_threads
+from lowgemm.selection.registry import kernels, register, unregister
+
+__all__ = [
+    "Packed",
+    "Plan",
+    "get_num_threads",
+    "kernels",
+    "matmul",
+    "pack",
+    "plan",
+    "register",
+    "release",
+    "set_num_threads",
+    "unregister",
+]
