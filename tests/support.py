@@ -111,7 +111,7 @@ def run(kernel, a, b, out=None, **options):
     assert plan.kernel is kernel
     before = None if out is None else out.copy()
     first = np.array(plan(a, b))
-    assert {launch.kernel for launch in plan._launches.values()} <= {kernel}
+    assert {launch.kernel for launch in plan._context.launches.values()} <= {kernel}
     if out is not None:
         out[...] = before
     assert_array_equal(plan(a, b), first, strict=True)

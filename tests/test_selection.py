@@ -62,10 +62,11 @@ def test_a_plan_says_why_each_kernel_lost():
     plan = lg.plan(A[:, ::2], B[::2, ::2])
     assert [candidate.kernel for candidate in plan.candidates] == list(lg.kernels())
     lines = dict(line.split(maxsplit=1) for line in str(plan).splitlines()[2:])
+    assert lines["portable_int32_tiled"] == "is for wider types"
     assert lines[plan.kernel.name].startswith("chosen")
     assert lines["portable_int8_sweep"].startswith("needs a row-major B")
     assert lines["portable_float32_tiled"] == "does not multiply int8"
-    assert lines["portable_int32_tiled"].endswith("x as long")
+    assert lines["portable_int8_tiled"].endswith("x as long")
 
 
 def test_select_filters():

@@ -59,6 +59,33 @@ def test_worked_examples(rounding, scale, zero, sums, expected):
     assert reference.apply(stage, np.int32(sums)).tolist() == expected
 
 
+def test_worked_examples_of_onnx():
+    def staged(acc, stage):
+        return lg.matmul(np.int8([0]), np.int8([0]), bias=acc, output=stage)
+
+    assert lg.matmul(np.uint8([11, 7, 3]), np.uint8([1, 2, 3]), a_zero=12) == -38
+    scale = np.float32(0.0066) * np.float32(0.00705) / np.float32(0.0107)
+    assert staged(11475, lg.Requantize(scale, zero=118, dtype=np.uint8)) == 168
+    assert staged(-(10**6), lg.Requantize(scale)) == -128  # saturated, not wrapped
+    stage = lg.Dequantize(0.5, row_scale=4 / 255, bias=1)
+    y = lg.matmul(np.uint8([0, 64, 96, 255]), np.int8([1, 2, 3, 4]), a_zero=64, output=stage)
+    assert y == pytest.approx(7.243138)
+    assert staged(10, lg.Dequantize(2 * 0.5 * 0.25)) == 2.5  # QGemm
+    assert staged(10, lg.Requantize(2 * 0.5 * 0.25, zero=1)) == 3
+
+
+def test_worked_examples_of_gemmlowps_output_stages():
+    def staged(acc, **options):
+        return lg.matmul(np.int8([acc]), np.int8([1]), **options)
+
+    assert staged(7, bias=3, output=lg.Requantize(5 / 4, rounding="half_away")) == 13
+    assert staged(7, bias=-9) == -2
+    assert staged(9, output=lg.Requantize(1, clamp=(0, 6))) == 6
+    casts = [staged(0, bias=300, output=lg.Requantize(1, dtype=t)) for t in ("u1", "i1", "i2")]
+    assert casts == [255, 127, 300]
+    assert staged(0, bias=300, dtype=np.uint8, overflow="wrap") == 44
+
+
 def test_multipliers_from_scales():
     fixed = lg.Multiplier.from_scale([0.25, 0.1, 3, 0, -3, 2.0**-33, 1 - 2.0**-40, 1e30])
     assert fixed.q.tolist() == [2**30, 1717986918, 1610612736, 0, -1610612736, 0, 2**30, 2**31 - 1]

@@ -7,6 +7,7 @@ from lowgemm.model import forking
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
+from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize
 from lowgemm.selection.rule import Select
 
@@ -22,6 +23,7 @@ __all__ = [
     "Packed",
     "Plan",
     "Problem",
+    "Quantized",
     "Requantize",
     "Select",
     "get_num_threads",

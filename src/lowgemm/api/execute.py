@@ -15,6 +15,29 @@ from lowgemm.api.run import Context, consider, run
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.numbers import Range
+from lowgemm.model.problem import Array
+
+
+def as_workspace(buffer: Any) -> Array:
+    try:
+        if not isinstance(buffer, np.ndarray) and hasattr(buffer, "__dlpack__"):
+            buffer = np.from_dlpack(buffer)
+        workspace = np.frombuffer(buffer, np.uint8)
+    except (TypeError, ValueError, BufferError) as error:
+        raise TypeError(f"workspace must be a contiguous buffer: {error}") from None
+    if not workspace.flags.writeable or getattr(buffer, "dtype", workspace.dtype) == np.object_:
+        raise ValueError("workspace must be writable, and hold no Python objects")
+    return workspace
+
+
+def dispatch(call: Call, context: Context) -> Any:
+    """What `matmul` does, for callers with a context of their own."""
+    if context.workspace is not None:
+        for name, x in zip(call._fields[:6], call, strict=False):
+            if hasattr(x, "__dlpack__") and np.may_share_memory(context.workspace, x):
+                raise ValueError(f"workspace overlaps {name}")
+    result = entry.enter(context.launches, context.workspace, *call)
+    return multiply(call, context) if result is None else result
 
 
 def multiply(given: Call, context: Context) -> Any:

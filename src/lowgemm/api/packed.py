@@ -9,8 +9,8 @@ import numpy.typing as npt
 
 from lowgemm.api.operands import check_operand
 from lowgemm.cpu import isa
-from lowgemm.cpu.kernels.panels import Panels
 from lowgemm.cpu.kernels.scan import range_of_width, width_of_range
+from lowgemm.cpu.prepacked import Panels
 from lowgemm.model.numbers import Range, as_array, factor_type
 from lowgemm.model.problem import Array, DType, PackedOperand
 from lowgemm.model.stages import Frozen

@@ -6,16 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 
 from lowgemm.api import execute
 from lowgemm.api.call import Call
-from lowgemm.api.run import Context, consider, max_threads, workspace_limit
-from lowgemm.cpu import launch
-from lowgemm.cpu.kernels.method import CpuKernel
+from lowgemm.api.run import Context, consider, limited, planned_threads
 from lowgemm.cpu.runtime import entry
-from lowgemm.model.problem import Array, Problem
+from lowgemm.model.problem import Problem
 from lowgemm.selection import rule, tuning
 from lowgemm.selection.rule import Candidate
 
@@ -35,12 +32,11 @@ class Plan:
     def __init__(self, call: Call, problem: Problem, candidates: tuple[Candidate, ...]) -> None:
         self.problem, self.candidates = problem, candidates
         self.kernel = kernel = rule.choose(candidates, problem)
-        self._limit = workspace_limit(call.kernel)
-        threads = launch.threads_for(kernel, problem) if isinstance(kernel, CpuKernel) else 1
-        threads = min(threads, max_threads(kernel, problem, self._limit))
-        self.workspace_bytes = threads * kernel.workspace(problem)
+        self._context = limited(Context({}), kernel, problem, call.kernel)
+        self.workspace_bytes = planned_threads(kernel, problem, self._context) * kernel.workspace(
+            problem
+        )
         self._out, self._options = call.out, call._replace(kernel=kernel)[3:]
-        self._launches: dict[Any, launch.Compiled] = {}
 
     def __call__(
         self, a: npt.ArrayLike, b: npt.ArrayLike, out: Any = None, workspace: Any = None
@@ -52,13 +48,12 @@ class Plan:
         """
         if out is None:
             out = self._out
+        context = self._context
         if workspace is not None:
-            workspace = _as_workspace(workspace, (a, b, out, *self._options[:3]))
-        result = entry.enter(self._launches, workspace, a, b, out, *self._options)
-        if result is None:
-            context = Context(self._launches, workspace, self._limit)
-            return execute.multiply(Call(a, b, out, *self._options), context)
-        return result
+            context = context._replace(workspace=execute.as_workspace(workspace))
+        elif (result := entry.enter(context.launches, None, a, b, out, *self._options)) is not None:
+            return result
+        return execute.dispatch(Call(a, b, out, *self._options), context)
 
     def __str__(self) -> str:
         head = f"{self.problem}\nkernel {self.kernel}, workspace {self.workspace_bytes} bytes"
@@ -66,20 +61,6 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan {self.kernel} for {self.problem}>"
-
-
-def _as_workspace(buffer: Any, arguments: tuple[Any, ...]) -> Array:
-    try:
-        if not isinstance(buffer, np.ndarray) and hasattr(buffer, "__dlpack__"):
-            buffer = np.from_dlpack(buffer)
-        workspace = np.frombuffer(buffer, np.uint8)
-    except (TypeError, ValueError, BufferError) as error:
-        raise TypeError(f"workspace must be a contiguous buffer: {error}") from None
-    if not workspace.flags.writeable or getattr(buffer, "dtype", workspace.dtype).hasobject:
-        raise ValueError("workspace must be writable, and hold no Python objects")
-    if any(hasattr(x, "__dlpack__") and np.may_share_memory(workspace, x) for x in arguments):
-        raise ValueError("workspace overlaps another argument")
-    return workspace
 
 
 def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: Any) -> Plan:

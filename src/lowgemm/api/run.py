@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
     launches: dict[Any, launch.Compiled] | None = None
     workspace: Array | None = None
-    workspace_limit: int | None = None
+    max_threads: int | None = None
 
 
 class Choice(NamedTuple):
@@ -69,12 +69,17 @@ def low_bits(values: Array) -> Array:
     return np.asarray(values % 2**64, object).astype(np.uint64) if _is_huge(values) else values
 
 
-def max_threads(kernel: Kernel, problem: Problem, limit: int | None) -> int:
-    return sys.maxsize if limit is None else max(limit // max(kernel.workspace(problem), 1), 1)
+def limited(context: Context, kernel: Kernel, problem: Problem, choice: registry.Choice) -> Context:
+    """With no more threads than the choice's workspace limit has room for."""
+    if not isinstance(choice, Select) or choice.workspace_limit is None:
+        return context
+    room = max(choice.workspace_limit // max(kernel.workspace(problem), 1), 1)
+    return context._replace(max_threads=min(room, context.max_threads or room))
 
 
-def workspace_limit(choice: registry.Choice) -> int | None:
-    return choice.workspace_limit if isinstance(choice, Select) else None
+def planned_threads(kernel: Kernel, problem: Problem, context: Context) -> int:
+    threads = launch.threads_for(kernel, problem) if isinstance(kernel, CpuKernel) else 1
+    return min(threads, context.max_threads or threads)
 
 
 def check_workspace(workspace: Array | None, needed: int) -> None:
@@ -86,22 +91,27 @@ def run(choice: Choice, context: Context) -> Any:
     """The result in two's complement, which is exact wherever it fits."""
     call, (key, problem, _), kernel = choice.call, choice.description, choice.kernel
     assert isinstance(kernel, CpuKernel)
+    context = limited(context, kernel, problem, call.kernel)
     if problem.k > kernel.max_depth(problem):
-        return _in_slices(call._replace(kernel=kernel), kernel.max_depth(problem), context)
+        return _in_slices(
+            call._replace(kernel=kernel), kernel.max_depth(problem), context._replace(launches=None)
+        )
     check_workspace(
         context.workspace, kernel.workspace(problem) if context.workspace is not None else 0
     )
 
-    threads = max_threads(kernel, problem, context.workspace_limit or workspace_limit(call.kernel))
     depth = min(choice.safe_depth(), kernel.max_depth(problem))
-    compiled = launch.compile_launch(kernel, problem, threads, depth)
+    compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
     if context.launches is not None and depth >= 0 and registry.holds_for_size_class(call.kernel):
         if len(context.launches) >= _MAX_REMEMBERED:
             context.launches.clear()
         context.launches[key] = compiled
     result = entry.enter(compiled, context.workspace, *call)
     if result is None:  # `out` overlaps an input, or itself
-        return run(consider(call._replace(out=call.out.copy(), kernel=kernel)), context)
+        return run(
+            consider(call._replace(out=call.out.copy(), kernel=kernel)),
+            context._replace(launches=None),
+        )
     return result
 
 

@@ -14,8 +14,11 @@ class Attribute(enum.Flag):
     """Properties that a caller may require or exclude. The low bits are MegEngine's."""
 
     NONE = 0
+    DEFAULT = NONE
     REPRODUCIBLE = 1  # the same bits on every run and at every thread count
     NAIVE = 2  # not tuned for any CPU
+    USABLE_DEPEND_ON_SHAPE = 4  # no built-in kernel has either of these two
+    ACCURACY_DEPEND_ON_BATCH = 8
     BUILT_IN = 16  # lowgemm's own, as opposed to a registered one
 
 

@@ -72,6 +72,8 @@ def distinct(array: Array) -> Array:
 
 def as_array(name: str, values: Any) -> Array:
     """A plain array in this machine's byte order. It shares the argument's memory where it can."""
+    if type(values) is np.ndarray and values.dtype.isnative:
+        return values
     # Touching `np.ma` would import it, and a fork in the middle of an import hangs the child.
     if isinstance(values, np.ndarray) and np.any(getattr(values, "_mask", False)):
         raise TypeError(f"{name} has masked elements; choose their values with .filled()")

@@ -18,6 +18,8 @@ from lowgemm.model.problem import Problem
 def _attributes(name: str, given: Any) -> Attribute:
     if isinstance(given, Attribute):
         return given
+    if type(given) is int and 0 <= given < 16:
+        return Attribute(given)
     if isinstance(given, str) and given.upper() in Attribute.__members__:
         return Attribute[given.upper()]
     if isinstance(given, list | tuple | set | frozenset):

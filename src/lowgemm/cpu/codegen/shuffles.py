@@ -31,6 +31,37 @@ def split(vector: Value, lanes: int) -> list[Value]:
     return [vector.shuffle(range(start, start + lanes)) for start in range(0, vector.lanes, lanes)]
 
 
+def gather(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
+    """Pick lanes from equal vectors, numbered end to end, by a tree of two-vector shuffles."""
+    if vectors[0].lanes == 1:
+        return gather([scalar.splat(2) for scalar in vectors], [2 * index for index in indices])
+    lanes, size = vectors[0].lanes, len(indices)
+    if size == 1:
+        return vectors[indices[0] // lanes].shuffle([indices[0] % lanes])
+    # Each part holds some of the wanted lanes: {place in the result: lane in the part}.
+    parts = [
+        (
+            vector,
+            {place: index % lanes for place, index in enumerate(indices) if index // lanes == n},
+        )
+        for n, vector in enumerate(vectors)
+    ]
+    parts = [(vector, places) for vector, places in parts if places]
+
+    def join(
+        x: Value, xs: dict[int, int], y: Value, ys: dict[int, int]
+    ) -> tuple[Value, dict[int, int]]:
+        places = xs | {place: x.lanes + lane for place, lane in ys.items()}
+        joined = x.shuffle([places.get(place, place % x.lanes) for place in range(size)], y)
+        return joined, {place: place for place in places}
+
+    while True:
+        parts += [(parts[-1][0], {})] * (len(parts) % 2)
+        parts = [join(*x, *y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        if len(parts) == 1:
+            return parts[0][0]
+
+
 def repeat(vector: Value, times: int) -> Value:
     """a b c d -> a b c d a b c d ..., as one broadcast of at most 8 bytes."""
     return vector.view(_bits(vector.nbytes)).splat(times).view(vector.dtype)

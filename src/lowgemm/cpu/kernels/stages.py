@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from lowgemm.cpu.codegen.values import F32, F64, I64, Value
+from lowgemm.cpu.codegen.values import F32, F64, I32, I64, Value
 from lowgemm.cpu.kernels.activations import ACTIVATIONS, round_to_integer
 from lowgemm.model.problem import StageKind
 
@@ -32,13 +32,30 @@ def _requantize(
             return round_to_integer(real).to(zero.dtype) + zero
         nudged = real + real.like(_JUST_UNDER_HALF).intrinsic("copysign", real)
         return nudged.to(zero.dtype) + zero
-    product, shift = acc.to(I64) * scale.to(I64), exponent.to(I64)
+    halves = zip(*map(_even_and_odd, (acc, scale, exponent, low, high)), strict=True)
+    even, odd = (_fixed_point(rounding, *half) for half in halves)
+    # Only low bits survive the store, so it does no harm that these sums may wrap.
+    return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32) + zero.to(I32)
+
+
+def _even_and_odd(x: Value) -> tuple[Value, Value]:
+    """Alternate lanes as int64. From int32 that needs no shuffle, as widening in order would."""
+    if x.lanes == 1:
+        return x.to(I64), x.to(I64)
+    if x.dtype == I32:
+        return (x.view(I64) << 32) >> 32, x.view(I64) >> 32
+    return x.shuffle(range(0, x.lanes, 2)), x.shuffle(range(1, x.lanes, 2))
+
+
+def _fixed_point(
+    rounding: str, x: Value, q: Value, exponent: Value, low: Value, high: Value
+) -> Value:
     if rounding == "single":
-        whole = _shift_ties_up(product, -shift + 31)
+        whole = _shift_ties_up(x * q, -exponent + 31)
     else:
-        high_word = _shift_ties_up(product, -shift.max(0) + 31).min(2**31 - 1).max(-(2**31))
-        whole = _shift_ties_away(high_word, -shift.min(0))
-    return whole.max(low).min(high).to(zero.dtype) + zero
+        high_word = _shift_ties_up(x * q, -exponent.max(0) + 31).min(2**31 - 1).max(-(2**31))
+        whole = _shift_ties_away(high_word, -exponent.min(0))
+    return whole.max(low).min(high)
 
 
 def _shift_ties_up(x: Value, bits: Value) -> Value:

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, as thin translations onto `matmul` and its selection rule."""

@@ -1,0 +1,82 @@
+"""Integers with the scales and zero points that make them stand for real numbers."""
+
+from __future__ import annotations
+
+import numpy as np
+import numpy.typing as npt
+
+from lowgemm.model.numbers import Range, as_array, count, integers, reals
+from lowgemm.model.problem import Array
+from lowgemm.model.stages import Frozen
+
+
+class Quantized(Frozen):
+    """Stands for `(values - zero) * scale`.
+
+    `scale` and `zero` broadcast against `values`; with a `group`, they have one element for each
+    that many along `group_axis`, and the last group may be short. 4-bit values take a byte each.
+    """
+
+    __module__ = "lowgemm"
+    _fields = ("values", "scale", "zero", "bits", "group", "group_axis")
+    values: Array
+    scale: Array
+    zero: Array
+    bits: int
+    group: int | None
+    group_axis: int
+
+    def __init__(
+        self,
+        values: npt.ArrayLike,
+        scale: npt.ArrayLike,
+        zero: npt.ArrayLike = 0,
+        *,
+        bits: int | None = None,
+        group: int | None = None,
+        group_axis: int = -1,
+    ) -> None:
+        array = as_array("values", values)
+        if array.dtype.kind not in "iu":
+            raise TypeError(f"values must be integers, got type {array.dtype}")
+        if bits not in (None, 8 * array.itemsize, 4):
+            raise ValueError(
+                f"bits must be 4 or {8 * array.itemsize} for {array.dtype}, got {bits!r}"
+            )
+        if bits == 4 and not code_range(4, array.dtype.kind == "i").holds(Range.of_values(array)):
+            raise ValueError(f"values span {tuple(Range.of_values(array))}, which is beyond 4 bits")
+        if group is not None and not (count("group", group) and array.ndim):
+            raise ValueError(f"group must be positive, for values with an axis; got {group}")
+        scales, zeros = reals("scale", scale).astype(np.float32), np.array(integers("zero", zero))
+        self._set(values=array, scale=scales, zero=zeros, bits=bits or 8 * array.itemsize)
+        self._set(group=group, group_axis=group_axis)
+        shape = list(array.shape)
+        if group:
+            shape[group_axis] = -(-shape[group_axis] // group)
+        for name, parameter in (("scale", scales), ("zero", zeros)):
+            try:
+                np.broadcast_to(parameter, shape)
+            except ValueError:
+                raise ValueError(
+                    f"{name} of shape {parameter.shape} does not broadcast to {tuple(shape)}"
+                ) from None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def spread(self, parameter: Array) -> Array:
+        """`scale` or `zero`, in a shape that broadcasts against `values`."""
+        parameter = np.array(parameter, ndmin=self.values.ndim, copy=None)
+        if not self.group or parameter.shape[self.group_axis] == 1:
+            return parameter
+        return parameter.take(np.arange(self.shape[self.group_axis]) // self.group, self.group_axis)
+
+    def dequantize(self) -> Array:
+        """The real numbers, in float32."""
+        steps = np.subtract(self.values, self.spread(self.zero), dtype=np.float32)
+        return np.asarray(steps * self.spread(self.scale))
+
+
+def code_range(bits: int, signed: bool) -> Range:
+    return Range(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if signed else Range(0, 2**bits - 1)

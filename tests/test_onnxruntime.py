@@ -1,0 +1,56 @@
+"""Against onnxruntime's integer operators. A has 7 bits, as without VNNI it saturates pairs."""
+
+import numpy as np
+import originals
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import seeded, values
+
+import lowgemm as lg
+
+
+def run(op, result_type, *inputs, domain=""):
+    try:
+        import onnxruntime
+        from onnx import helper
+    except ImportError:
+        originals.missing("onnx and onnxruntime")
+    feed, kind = (
+        {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)},
+        helper.np_dtype_to_tensor_dtype,
+    )
+    graph = helper.make_graph(
+        [helper.make_node(op, list(feed), ["y"], domain=domain)],
+        op,
+        [helper.make_tensor_value_info(name, kind(x.dtype), x.shape) for name, x in feed.items()],
+        [helper.make_tensor_value_info("y", kind(np.dtype(result_type)), None)],
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0]
+
+
+@pytest.mark.parametrize("b_type", [np.int8, np.uint8])
+@pytest.mark.parametrize("seed", range(4))
+def test_integer_requantized_and_float_results(seed, b_type):
+    rng = seeded(seed)
+    m, n, k = rng.integers(1, 200, 3)
+    a, b = values(rng, np.uint8, 2, m, k) >> 1, values(rng, b_type, k, n)
+    za, zb, zy = np.uint8(60), values(rng, b_type, n), np.uint8(131)
+    sa, sb, sy, bias = (
+        np.float32(0.02),
+        np.float32(rng.uniform(0.001, 0.01, n)),
+        np.float32(0.11),
+        values(rng, "f4", n),
+    )
+
+    def ours(stage=None):
+        return lg.matmul(a, b, a_zero=za, b_zero=zb, output=stage)
+
+    assert_array_equal(ours(), run("MatMulInteger", np.int32, a, b, za, zb))
+    theirs = run("QLinearMatMul", np.uint8, a, sa, za, b, sb, zb, sy, zy)
+    assert_array_equal(ours(lg.Requantize(sa * sb / sy, zero=zy, dtype=np.uint8)), theirs)
+    theirs = run(
+        "MatMulIntegerToFloat", np.float32, a, b, sa, sb, za, zb, bias, domain="com.microsoft"
+    )
+    assert_allclose(ours(lg.Dequantize(sb, row_scale=sa, bias=bias)), theirs, rtol=1e-6, atol=1e-6)
