@@ -17,6 +17,9 @@ import lowgemm as lg
 from lowgemm import reference
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# Under emulation, only the kernels of one instruction set need be run.
+ONLY_ISA = os.environ.get("LOWGEMM_TEST_ISA")
 BYTE_TYPES = (np.int8, np.uint8, np.bool_)
 LAYOUTS = ("rows", "columns", "padded", "reversed", "strided", "backwards")
 
@@ -25,7 +28,11 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def kernels_of(family):
-    return [kernel for kernel in lg.kernels() if f"_{family}_" in kernel.name]
+    return [
+        kernel
+        for kernel in lg.kernels()
+        if f"_{family}_" in kernel.name and ONLY_ISA in (None, str(kernel.isa))
+    ]
 
 
 every_byte_kernel = pytest.mark.parametrize("kernel", kernels_of("int8"), ids=str)

@@ -20,6 +20,7 @@ from support import (
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.cpu import isa
 
 EDGES = ("start", "end")
 
@@ -185,7 +186,7 @@ def test_packed(layout, types):
         assert_array_equal(packed, b, strict=True)
         plan = lg.plan(a, packed)
         assert plan.problem.packed
-        assert plan.kernel.isa is lg.kernels()[0].isa
+        assert plan.kernel.isa is isa.best()
         check(plan.kernel, a, packed)
         check(plan.kernel, a, packed, a_zero=5, b_zero=values(rng, np.int8, n))
 

@@ -6,10 +6,11 @@ from numpy.testing import assert_array_equal
 from support import outside_data
 
 import lowgemm as lg
+from lowgemm.cpu import isa
 
 
 def on_the_best_isa(a, b, **options):
-    assert lg.plan(a, b, **options).kernel.isa is lg.kernels()[0].isa
+    assert lg.plan(a, b, **options).kernel.isa is isa.best()
     return lg.matmul(a, b, **options)
 
 
@@ -42,5 +43,5 @@ def test_onnx_node_tests(number):
     zeros = {"a_zero": case["a_zero_point"], "b_zero": case["b_zero_point"]}
     result = lg.matmul(case["a"], case["b"], **zeros, output=stage)
     assert_array_equal(result, case["y"], strict=True)
-    best = str(lg.kernels()[0].isa) + "_"
+    best = str(isa.best()) + "_"
     assert_array_equal(lg.matmul(case["a"], case["b"], **zeros, output=stage, kernel=best), result)

@@ -7,14 +7,14 @@ import sys
 from collections.abc import Sequence
 
 import lowgemm as lg
-from lowgemm.cli import explain, info
+from lowgemm.cli import explain, info, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lowgemm", description=lg.__doc__)
     parser.add_argument("--version", action="version", version=lg.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, explain):
+    for module in (info, explain, verify):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

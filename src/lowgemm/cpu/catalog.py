@@ -20,4 +20,5 @@ def kernels() -> tuple[CpuKernel, ...]:
         for instruction_set in isa.usable()
         for dot in instruction_set.dots
         for method in _METHODS
+        if method is Tiled or not dot.tiled_only
     )

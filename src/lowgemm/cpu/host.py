@@ -1,4 +1,4 @@
-"""Facts about this machine that the operating system knows: cache sizes and usable CPUs."""
+"""Facts about this machine that the CPU or the operating system knows: features, caches, CPUs."""
 
 from __future__ import annotations
 
@@ -6,8 +6,14 @@ import contextlib
 import functools
 import math
 import os
+import sys
 from pathlib import Path
 from typing import NamedTuple
+
+from lowgemm.cpu import arm_features
+from lowgemm.cpu.arm_features import sysctl
+from lowgemm.cpu.codegen.routine import host_architecture
+from lowgemm.cpu.runtime import compiler
 
 
 class Caches(NamedTuple):
@@ -18,8 +24,23 @@ class Caches(NamedTuple):
 
 
 @functools.cache
+def features() -> frozenset[str]:
+    """By LLVM's names. On x86, LLVM also checks that the system saves the registers."""
+    return arm_features.detect() if host_architecture() == "aarch64" else compiler.host_features()
+
+
+def has_spare_vector_pipes() -> bool:
+    """Whether simple vector operations run beside the multiplies for nothing, as on Zen."""
+    return compiler.host_cpu().startswith("znver")
+
+
+@functools.cache
 def caches(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> Caches:
     sizes = {}
+    if (
+        sys.platform == "darwin"
+    ):  # its L2 is that of a cluster of cores, which the ceiling allows for
+        sizes = {"l1": sysctl("hw.l1dcachesize"), "l2": sysctl("hw.l2cachesize")}
     for entry in cpu.glob("cache/index*"):
         with contextlib.suppress(OSError, ValueError):
             level, kind, size = ((entry / x).read_text().strip() for x in ("level", "type", "size"))

@@ -12,6 +12,7 @@ from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.scan import Scan, range_of_width
 from lowgemm.cpu.runtime import compiler, entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
+from lowgemm.model.errors import NoKernelError
 from lowgemm.model.numbers import Range, Ranges, factor_type
 from lowgemm.model.problem import DType, Layout, Problem, StageKind
 
@@ -40,7 +41,7 @@ def describe(
     for array in arguments[: Slot.STAGE]:
         dtype = getattr(array, "dtype", None)
         if dtype is not None and widths.lacks_scanner(dtype):
-            widths.set_scanner(dtype, compiler.address(Scan(isa.usable()[0].target, dtype)))
+            widths.set_scanner(dtype, compiler.address(Scan(isa.best().target, dtype)))
     key, m, n, k, batch = entry.enter(None, None, *arguments)
     fields = Key.from_buffer_copy(key if isinstance(key, bytes) else key[0])
     a, b, out, a_zero, b_zero, bias, *parameters = map(fields.layout, range(SLOTS))
@@ -80,11 +81,13 @@ def _products(problem: Problem) -> int:
 
 
 def _products_per_thread(kernel: CpuKernel, rounded: Problem) -> float:
-    return _products(rounded) / kernel.cost(rounded) * _CYCLES_PER_THREAD
+    return _products(rounded) / kernel.estimate(rounded) * _CYCLES_PER_THREAD
 
 
 @functools.lru_cache(maxsize=256)
 def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
+    if refusal := kernel.dot.ask_permission():
+        raise NoKernelError(f"{kernel} cannot run: {refusal}")
     problem, transposed = kernel.oriented(rounded)
     blocking = vars(kernel.schedule(problem)).copy()
     return Launch(

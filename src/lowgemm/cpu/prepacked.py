@@ -35,7 +35,8 @@ class Panels(NamedTuple):
         each_column, start = column_bytes(dot, depth, kept.itemsize), panels_offset(dot, columns)
         nbytes = start + math.ceil(columns / dot.lanes) * dot.lanes * each_column
         nbytes += -nbytes % CACHE_LINE
-        storage = scratch.aligned(math.prod(batch) * nbytes).reshape(*batch, nbytes)
+        total = math.prod(batch) * nbytes
+        storage = scratch.aligned(total + dot.overrun)[:total].reshape(*batch, nbytes)
         down, across = b.strides[-2:]
         order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, Order.NEITHER)
         is_float = kept.kind == "f"

@@ -69,7 +69,7 @@ class Regroup(Routine):
 
 @functools.cache
 def _compiled(*description: Any) -> Any:
-    address = compiler.address(Regroup(isa.usable()[0].target, *description))
+    address = compiler.address(Regroup(isa.best().target, *description))
     return ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.py_object)(address)
 
 

@@ -114,7 +114,7 @@ def report(candidates: Sequence[Candidate]) -> str:
             figure = f"measured {1e6 * ours:.1f} us"
         else:
             ours, least = candidate.cost, winner.cost
-            named = {0: "recommends itself", math.inf: "does not recommend itself"}
+            named = {0: "recommends itself", math.inf: "is not recommended"}
             figure = named.get(ours, f"estimated {ours:,.0f} cycles")
         if candidate is winner:
             return f"chosen: {figure}"

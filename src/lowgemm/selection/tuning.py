@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from lowgemm.cpu.runtime import cache, compiler, pool
+from lowgemm.model.kernel import Attribute
 from lowgemm.model.problem import Problem
 from lowgemm.selection.rule import Candidate
 
@@ -23,8 +24,12 @@ def timed(
 ) -> tuple[Candidate, ...]:
     qualified = [candidate for candidate in candidates if candidate.reason is None]
     least = min((c.cost for c in qualified if c.cost), default=math.inf)
-    # No estimate, as opposed to a high one, is a reason to measure.
-    rivals = [c for c in qualified if c.cost <= _HOPELESS * least or c.cost == math.inf]
+    # A user's kernel may have no estimate, which is a reason to measure it.
+    rivals = [
+        c
+        for c in qualified
+        if c.cost <= _HOPELESS * least or Attribute.BUILT_IN not in c.kernel.attributes
+    ]
     names = [candidate.name for candidate in rivals]
     description = repr(("times", compiler.host_cpu(), pool.get_limit(), problem.rounded(), names))
     if stored := cache.read(description):

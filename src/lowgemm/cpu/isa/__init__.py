@@ -3,28 +3,42 @@
 import functools
 import os
 
-from lowgemm.cpu.isa import avx2, avx512vnni, portable
+from lowgemm.cpu import host
+from lowgemm.cpu.isa import amx, avx2, avx512, avx512vnni, avxvnni, dotprod, i8mm, neon, portable
 from lowgemm.cpu.isa.base import Dot, Isa
-from lowgemm.cpu.runtime.compiler import host_features
 from lowgemm.model.problem import DType
 
-ALL = (avx512vnni.ISA, avx2.ISA, portable.ISA)  # fastest first
+# Fastest first, within each architecture.
+ALL = tuple(x.ISA for x in (amx, avx512vnni, avx512, avxvnni, avx2, i8mm, dotprod, neon, portable))
+
+
+@functools.cache
+def _cap() -> str:
+    return os.environ.get("LOWGEMM_ISA", "")
 
 
 @functools.cache
 def usable() -> tuple[Isa, ...]:
     """Those that the CPU has and `LOWGEMM_ISA` allows, fastest first."""
-    runnable = [isa for isa in ALL if host_features().issuperset(isa.target.features)]
-    cap = os.environ.get("LOWGEMM_ISA")
-    if not cap:
+    runnable = [isa for isa in ALL if host.features().issuperset(isa.target.features)]
+    if not _cap():
         return tuple(runnable)
     for ceiling in runnable:
-        if ceiling.name == cap:
+        if ceiling.name == _cap():
             allowed = set(ceiling.target.features)
             return tuple(isa for isa in runnable if allowed.issuperset(isa.target.features))
-    known = any(isa.name == cap for isa in ALL)
+    known = any(isa.name == _cap() for isa in ALL)
     cause = "needs instructions that this CPU lacks" if known else "is not a known instruction set"
-    raise ValueError(f"LOWGEMM_ISA={cap!r} {cause}; choose from {', '.join(map(str, runnable))}")
+    raise ValueError(f"LOWGEMM_ISA={_cap()!r} {cause}; choose from {', '.join(map(str, runnable))}")
+
+
+def is_default(isa: Isa) -> bool:
+    """One whose instructions have never executed has to be asked for."""
+    return isa.has_run or isa.name == _cap()
+
+
+def best() -> Isa:
+    return next(filter(is_default, usable()))
 
 
 @functools.cache

@@ -1,9 +1,10 @@
 """AVX-512 VNNI: Intel since Cascade Lake, AMD since Zen 4."""
 
+from dataclasses import replace
+
 from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.codegen.values import I8, I32, U8, DType, Value
-from lowgemm.cpu.isa import arithmetic, avx2
+from lowgemm.cpu.isa import arithmetic, avx512
 from lowgemm.cpu.isa.base import Isa
 
 
@@ -34,18 +35,14 @@ class Words(Vpdpwssd, arithmetic.Words): ...
 class WrappingWords(Vpdpwssd, arithmetic.WrappingWords): ...
 
 
-FEATURES = (*avx2.FEATURES, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+FEATURES = (*avx512.FEATURES, "avx512vnni")
 
 ISA = Isa(
     "avx512vnni",
-    Target("x86_64", FEATURES, vector_bytes=64, registers=32, maskable_bytes=1),
+    replace(avx512.ISA.target, features=FEATURES),
     dots=(
-        # 24 accumulators, 4 vectors of B and a broadcast of A take 29 of the 32 registers.
         Vpdpbusd(lanes=16, rows=6, vectors=4, cycles=0.5),
         Words(lanes=16, rows=3, vectors=4, cycles=1.05),
         WrappingWords(lanes=16, rows=6, vectors=4, cycles=0.5),
-        arithmetic.Ints(lanes=8, rows=6, vectors=4, cycles=0.55),
-        arithmetic.Longs(lanes=8, rows=6, vectors=4, cycles=1.0),
-        arithmetic.Floats(lanes=16, rows=6, vectors=4, cycles=0.5),
     ),
 )

@@ -4,11 +4,27 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.codegen.values import I32, I64, DType, Value
+
+
+class TileCall(NamedTuple):
+    """The arguments of a tile: some rows of A times one panel of B."""
+
+    rows: Value
+    columns: Value
+    depth: Value
+    a: Value
+    a_stride: Value
+    panel: Value
+    sums: Value
+    sums_stride: Value
+    add: Value  # whether to add to the sums that are there
+    column_sums: Value
+    weight: Value  # sums start from this times the column sums
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Dot(abc.ABC):
     rows: int  # the register tile is `rows` x `vectors` accumulators
     vectors: int
     cycles: float  # per `multiply`, with the pipes full
+    by_lane: bool = False  # whether the tile takes A from the lanes of panels, not by broadcasts
 
     name: ClassVar[str]
     takes: ClassVar[tuple[DType, ...]]  # the types of values that can be a factor
@@ -30,10 +47,23 @@ class Dot(abc.ABC):
     max_steps: ClassVar[int] = 1 << 40  # before an accumulator must be finished
     exact_depth: ClassVar[int] = 0  # the K up to which `sums` cannot wrap, if that is of any use
 
+    any_signs: ClassVar[bool] = False  # whether the tile takes bytes of A as they are, whatever B's
+    rows_together: ClassVar[int] = 1  # in one accumulator of the tile
+    row_unit: ClassVar[int] = 1  # rows are read in multiples of this
+    min_rows: ClassVar[int] = 0  # under this, it is chosen only when it has no rival
+    overrun: ClassVar[int] = 0  # the bytes that the tile may read past its last panel
+    tiled_only: ClassVar[bool] = False  # whether the few-row methods are left to a narrower set
+    own_tile: ClassVar[bool] = False  # whether `emit_tile` replaces the shared register tile
+
     @property
     def columns(self) -> int:
         """The width of the register tile, and so of a panel of B."""
         return self.vectors * self.lanes
+
+    @property
+    def span(self) -> int:
+        """How many columns of a row-major B are interleaved at once: a power of two."""
+        return 1 << (self.columns - 1).bit_length()
 
     @property
     def elements(self) -> int:
@@ -59,6 +89,14 @@ class Dot(abc.ABC):
         """An accumulator as `lanes` sums."""
         return acc
 
+    def for_rows(self, sums: Value) -> Value:
+        """An accumulator of the tile that has these sums in each of its rows."""
+        return sums
+
+    def rows_of(self, acc: Value) -> list[Value]:
+        """The finished sums of each row in an accumulator of the tile."""
+        return [self.finish(acc)]
+
     def no_line_sums(self, f: Function) -> Value:
         return f.constant(0, self.line_sums, self.lanes)
 
@@ -69,12 +107,32 @@ class Dot(abc.ABC):
             line_sums += wide.shuffle(range(first, self.elements, self.group))
         return line_sums
 
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        """For one group of K over all tiles: bound by the multiplies, their latency or the loads."""
+        strips, across = -(-rows // self.rows), -(-vectors // self.vectors)
+        multiplies = -(-rows // self.rows_together) * self.rows_together * vectors * self.cycles
+        return max(multiplies, 3.9 * strips * across, 0.5 * (strips * vectors + rows * across))
+
+    def ask_permission(self) -> str | None:
+        """Why the operating system does not allow the instruction, if it has a say."""
+        return None
+
+    def begin(self, f: Function) -> None:  # noqa: B027
+        """Runs before each task."""
+
+    def end(self, f: Function) -> None:  # noqa: B027
+        """Runs after each task."""
+
+    def emit_tile(self, f: Function, t: TileCall, a_type: DType, b_type: DType) -> None:
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Isa:
     name: str  # as `LOWGEMM_ISA` spells it
     target: Target
-    dots: tuple[Dot, ...]
+    dots: tuple[Dot, ...]  # for other types, those of the sets that it includes serve
+    has_run: bool = True  # natively or under emulation
 
     def __str__(self) -> str:
         return self.name

@@ -31,8 +31,10 @@ class Driver(Routine):
 
     def emit(self, f: Function, *args: Value) -> None:
         task = Task(f, self, *args)
+        self.dot.begin(f)
         with f.loop(0, task.block.items) as item:
             self.multiply(f, task, item)
+        self.dot.end(f)
 
     @abc.abstractmethod
     def multiply(self, f: Function, task: Task, item: Value) -> None:
@@ -169,7 +171,7 @@ def lay_out_scratch(
     stride = padded_stride(round_up(columns, dot.lanes) * dot.sums.itemsize)
     sizes = {
         "a": round_up(lines, dot.lanes) * line_stride + CACHE_LINE,
-        "b": panels,
+        "b": panels + dot.overrun * bool(panels),
         "sums": rows * stride * sums,
         "row_sums": (rows + dot.lanes) * dot.line_sums.itemsize,
         "column_sums": (columns + dot.lanes) * dot.line_sums.itemsize,

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 import sys
 from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import DType
-from lowgemm.cpu.isa import packer
+from lowgemm.cpu.isa import is_default, packer
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.driver import Schedule
@@ -52,7 +53,9 @@ class CpuKernel(Kernel, abc.ABC):
             return f"sums in {self.dot.sums}, which is too narrow for this result"
         if problem.packed and not (self.reads_packed and self._fits_panels(problem)):
             return "does not read this packed layout"
-        return None if self._ways(problem.rounded()) else self.layout_refusal(problem.rounded())
+        if not self._ways(problem.rounded()):
+            return self.layout_refusal(problem.rounded())
+        return self.dot.ask_permission() if self._competes(problem) else None
 
     def _fits_panels(self, problem: Problem) -> bool:
         ours, theirs = self.dot, packer(problem.factors[1])[1]
@@ -65,6 +68,13 @@ class CpuKernel(Kernel, abc.ABC):
         raise TypeError(f"a kernel belongs to its machine; pickle its name, {self.name!r}")
 
     def cost(self, problem: Problem) -> float:
+        """Infinite where the kernel is to win only for want of a rival."""
+        return self.estimate(problem) if self._competes(problem) else math.inf
+
+    def _competes(self, problem: Problem) -> bool:
+        return is_default(self.isa) and self.oriented(problem)[0].m >= self.dot.min_rows
+
+    def estimate(self, problem: Problem) -> float:
         return self._ways(problem.rounded())[0][0]
 
     def workspace(self, problem: Problem) -> int:
@@ -94,5 +104,6 @@ class CpuKernel(Kernel, abc.ABC):
         """B keeps its values, so that its packed form suits any A; A gives way where it must."""
         a_values, b_values = problem.factors
         factor: DType = self.dot.factor(b_values)
-        a = Reader(problem.a.dtype, a_values, self.dot.partner(factor))
+        partner = self.dot.factor(a_values) if self.dot.any_signs else self.dot.partner(factor)
+        a = Reader(problem.a.dtype, a_values, partner)
         return a, Reader(problem.b.dtype, b_values, factor)

@@ -103,7 +103,7 @@ class PackPanels(Pack):
         if self.order is Order.ACROSS_LINES:
             # A few source rows at a time, from end to end, so that they stream from memory.
             for depth in f.spans(source.depth, [4 * dot.group], tail=dot.group):
-                for lines in f.spans(source.lines, [dot.columns], tail=dot.lanes):
+                for lines in f.spans(source.lines, [dot.span], tail=dot.lanes):
                     groups = self.reader.interleaved(
                         f, dot, source.origin, source.depth_stride, depth, lines
                     )

@@ -53,9 +53,9 @@ class Sweep(Routine):
             self.dot,
             args,
         )
-        lead_in = None if self.shallow else self.b.lead_in(f, b, b_stride, columns, dot.columns)
+        lead_in = None if self.shallow else self.b.lead_in(f, b, b_stride, columns, dot.span)
         for ks in self._depth_spans(f, depth):
-            for lines in f.spans(columns, [dot.columns], dot.lanes, lead_in):
+            for lines in f.spans(columns, [dot.span], dot.lanes, lead_in):
                 groups = self.b.interleaved(f, dot, b, b_stride, ks, lines)
                 starts = self._starts(f, groups, column_sums, lines, (resume | ks.start).ne(0))
                 for adding in f.either((add | ks.start).ne(0)):
@@ -140,9 +140,7 @@ class Sweeping(CpuKernel):
         a, _ = self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
         return (
-            readable
-            and a.stored.itemsize == a.result.itemsize
-            and problem.n <= 2 * self.dot.columns
+            readable and a.stored.itemsize == a.result.itemsize and problem.n <= 2 * self.dot.span
         )
 
     def _is_shallow(self, problem: Problem) -> bool:
@@ -155,11 +153,12 @@ class Sweeping(CpuKernel):
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
-        spans = vectors // dot.vectors + vectors % dot.vectors
+        spans = sum(divmod(vectors, dot.span // dot.lanes))
         interleaving = 0.29 * vectors * groups + 16 * spans * ceil_div(groups, _GROUPS)
         each_row = 0.4 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
             1.5 * vectors * dot.registers**2 + 0.73 * spans
         )
+        each_row = max(each_row, 1.15 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
             each_row += (ceil_div(groups, _GROUPS) - 1) * 21 * (n < dot.lanes) + 0.29 * vectors
         cycles = ceil_div(m, _MAX_ROWS) * (110 + interleaving) + m * each_row
@@ -170,7 +169,7 @@ class Sweeping(CpuKernel):
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
         rows = fit(problem.m, _MAX_ROWS, 1)
-        columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.columns)
+        columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 40 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
         if not in_place:
@@ -193,4 +192,4 @@ class Sweeping(CpuKernel):
         scratch = lay_out_scratch(
             dot, rows, columns, lines=rows, line_bytes=line_bytes, sums=bool(finish)
         )
-        return Schedule(driver, scratch, rows, columns, rows, dot.columns, depth, rows, 1)
+        return Schedule(driver, scratch, rows, columns, rows, dot.span, depth, rows, 1)

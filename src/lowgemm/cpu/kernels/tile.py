@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.kernels.reader import Reader
 
 
@@ -40,41 +43,61 @@ class Tile(Routine):
     b: Reader
     folds: bool  # whether sums start from `weight` times the column sums
 
-    # rows, columns, depth; A and its stride; the panel; sums, their stride and whether to add;
-    # column sums and their weight
     parameters = (I64, I64, I64, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64)
 
-    def emit(self, f: Function, rows: Value, columns: Value, *args: Value) -> None:
-        dot = self.dot
-        shape = (rows - 1) * dot.vectors + (columns - 1) // dot.lanes
+    def emit(self, f: Function, *args: Value) -> None:
+        dot, t = self.dot, TileCall(*args)
+        if dot.own_tile:
+            return dot.emit_tile(f, t, self.a.result, self.b.result)
+        shape = (t.rows - 1) * dot.vectors + (t.columns - 1) // dot.lanes
         for case in f.switch(shape, range(dot.rows * dot.vectors)):
-            height, width = case // dot.vectors + 1, case % dot.vectors + 1
-            self._multiply(f, height, width, columns - (width - 1) * dot.lanes, *args)
+            self._multiply(f, t, case // dot.vectors + 1, case % dot.vectors + 1)
 
-    def _multiply(
-        self, f: Function, height: int, width: int, last_count: Value, *args: Value
-    ) -> None:
-        depth, a, a_stride, panel, sums, sums_stride, add, column_sums, weight = args
+    def _multiply(self, f: Function, t: TileCall, height: int, width: int) -> None:
         dot, b_size = self.dot, self.b.stored.itemsize
         starts = [dot.zero(f)] * width
         if self.folds:
-            addresses = (column_sums + v * dot.lanes * I32.itemsize for v in range(width))
-            starts = [f.load(x, I32, dot.lanes) * weight.to(I32) for x in addresses]
-        accs = [[f.variable(start) for start in starts] for _ in range(height)]
-        a_rows = [a + a_stride * row for row in range(height)]
+            addresses = (t.column_sums + v * dot.lanes * I32.itemsize for v in range(width))
+            starts = [f.load(x, I32, dot.lanes) * t.weight.to(I32) for x in addresses]
+        rows = range(0, height, dot.rows_together)
+        accs = [[f.variable(dot.for_rows(start)) for start in starts] for _ in rows]
 
-        with f.loop(0, depth, dot.group) as k:
-            group = panel + k * (width * dot.lanes * b_size)
+        with f.loop(0, t.depth, dot.group) as k:
+            group = t.panel + k * (width * dot.lanes * b_size)
             addresses = (group + v * dot.elements * b_size for v in range(width))
-            columns = [self.b.load(f, address, dot.elements) for address in addresses]
-            for a_row, row in zip(a_rows, accs, strict=True):
-                factor = self.a.broadcast(f, dot, a_row + k * self.a.stored.itemsize)
-                for acc, column in zip(row, columns, strict=True):
-                    acc.set(dot.multiply(f, acc, factor, column))
+            columns = (self.b.load(f, address, dot.elements) for address in addresses)
+            factors = self._factors(f, t, height, k)
+            # The operand that takes fewer registers is held, and the other passes through.
+            if dot.by_lane:
+                held = list(factors)
+                for v, column in enumerate(columns):
+                    for row, factor in zip(accs, held, strict=True):
+                        row[v].set(dot.multiply(f, row[v], factor, column))
+            else:
+                held = list(columns)
+                for row, factor in zip(accs, factors, strict=True):
+                    for acc, column in zip(row, held, strict=True):
+                        acc.set(dot.multiply(f, acc, factor, column))
 
-        results = [
-            (sums + sums_stride * i, [dot.finish(acc.get()) for acc in row])
-            for i, row in enumerate(accs)
+        finished = [
+            x for row in accs for x in zip(*(dot.rows_of(acc.get()) for acc in row), strict=True)
         ]
-        for adding in f.either(add.ne(0)):
-            store_sums(f, results, adding, last_count)
+        results = [(t.sums + t.sums_stride * i, list(finished[i])) for i in range(height)]
+        for adding in f.either(t.add.ne(0)):
+            store_sums(f, results, adding, t.columns - (width - 1) * dot.lanes)
+
+    def _factors(self, f: Function, t: TileCall, height: int, k: Value) -> Iterator[Value]:
+        """For each accumulator's rows, their group at depth k, repeated across a vector."""
+        dot, size = self.dot, self.a.stored.itemsize
+        if not dot.by_lane:
+            for row in range(height):
+                yield self.a.broadcast(f, dot, t.a + t.a_stride * row + k * size)
+            return
+        vectors, together = -(-height // dot.lanes), dot.rows_together
+        for v in range(vectors):
+            address = t.a + (k * (vectors * dot.lanes) + v * dot.elements) * size
+            groups = self.a.load(f, address, dot.elements).view(np.dtype(f"u{dot.group * size}"))
+            for row in range(0, min(height - v * dot.lanes, dot.lanes), together):
+                yield groups.shuffle([*range(row, row + together)] * (dot.lanes // together)).view(
+                    self.a.result
+                )

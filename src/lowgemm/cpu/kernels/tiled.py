@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lowgemm.cpu import host
@@ -22,10 +22,9 @@ from lowgemm.cpu.kernels.driver import (
 )
 from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.kernels.packing import Order, PackLines, PackPanels
+from lowgemm.cpu.kernels.packing import Order, Pack, PackLines, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import Tile
-from lowgemm.cpu.runtime import compiler
 from lowgemm.model.problem import SIZE_CLASSES, Problem
 
 # Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
@@ -45,7 +44,7 @@ class _Panels(NamedTuple):
 @dataclass(frozen=True)
 class TiledDriver(Driver):
     tile: Tile
-    pack_a: PackLines
+    pack_a: Pack
     pack_b: PackPanels | None  # None for a B that was packed ahead of time
     a_in_place: bool
     a_offset: int
@@ -70,13 +69,14 @@ class TiledDriver(Driver):
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, b: _Panels
     ) -> None:
         dot, done = self.dot, f.variable(0)
+        unit = dot.rows if dot.by_lane else dot.row_unit
         a, a_stride = self._band_of_a(f, task, item, slab, band)
         weight = slab.last.select(-self.a_offset, 0)
         with f.repeat() as leave_if:
             row = done.get()
             left = band.rows - row
             # Two even strips at the end: a very short one would be bound by its loads.
-            height = (left <= dot.rows).select(left, left.ceil_div(2).min(dot.rows))
+            height = (left <= dot.rows).select(left, left.ceil_div(2).round_up(unit).min(dot.rows))
             with f.loop(0, band.columns, dot.columns) as column:
                 width = (band.columns - column).min(dot.columns)
                 tile = band.part(dot, row, height, column, width)
@@ -126,7 +126,8 @@ class TiledDriver(Driver):
                 is_last | (source.line_stride < self.dot.group * self.tile.a.stored.itemsize)
             )
         with f.when(copied):
-            task.pack(self.pack_a, source, task.packed_a, task.line_stride, band.row_sums, slab)
+            stride = task.line_stride * (self.dot.rows if self.dot.by_lane else 1)
+            task.pack(self.pack_a, source, task.packed_a, stride, band.row_sums, slab)
         a = copied.select(task.packed_a, source.origin)
         return a, copied.select(task.line_stride, source.line_stride)
 
@@ -139,33 +140,23 @@ class Tiled(CpuKernel):
         return None
 
     def _a_in_place(self, problem: Problem) -> bool:
-        a, _ = self.readers(problem)
+        dot, (a, _) = self.dot, self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
-        # Zen has vector pipes that cannot multiply, so there a tile converts A for nothing.
-        converts = bool(a.offset or a.stored.kind == "b") and not compiler.host_cpu().startswith(
-            "znver"
-        )
-        copy_pays = converts and problem.n > 2 * self.dot.columns
-        return readable and a.stored.itemsize == a.result.itemsize and not copy_pays
+        readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
+        converts = bool(a.offset or a.stored.kind == "b") and not host.has_spare_vector_pipes()
+        return readable and not (converts and problem.n > 2 * dot.columns)
 
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
-        # A step is bound by the multiplies, by their latency or by the loads.
-        step = max(
-            m * vectors * dot.cycles, 3.9 * strips * across, 0.5 * (strips * vectors + m * across)
-        )
-        cycles = (
-            380
-            + step * ceil_div(k, dot.group)
-            + 25 * strips * across
-            + 0.37 * m * vectors * dot.registers
-        )
+        cycles = 380 + dot.step_cycles(m, vectors) * ceil_div(k, dot.group)
+        cycles += 25 * strips * across + 0.37 * m * vectors * dot.registers
         if not problem.packed:
             cycles += cost.pack_panels(dot, Order.of_columns(problem.b), n, k)
         if not self._a_in_place(problem):
-            cycles += cost.pack_lines(dot, Order.of_rows(problem.a), m, k)
+            pack = cost.pack_panels if dot.by_lane else cost.pack_lines
+            cycles += pack(dot, Order.of_rows(problem.a), m, k)
         return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
 
     def schedule(self, problem: Problem) -> Schedule:
@@ -209,7 +200,10 @@ class Tiled(CpuKernel):
             from_panel = Reader.plain(b.result)
         # Where the tile converts A itself, the rare copy of A must leave it unconverted.
         to_band = Reader.plain(panels.panel_type(a.stored)) if in_place else a
-        pack_a = PackLines(target, dot, to_band, Order.of_rows(problem.a), bool(problem.b_zero))
+        packing = (to_band, Order.of_rows(problem.a), bool(problem.b_zero))
+        pack_a: Pack = PackLines(target, dot, *packing)
+        if dot.by_lane:
+            pack_a = PackPanels(target, replace(dot, vectors=dot.rows // dot.lanes), *packing)
         tile = Tile(
             target, dot, a if in_place else Reader.plain(a.result), from_panel, bool(a.offset)
         )

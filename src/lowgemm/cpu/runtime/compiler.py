@@ -41,7 +41,9 @@ def host_cpu() -> str:
 @functools.cache
 def _machine(target: Target, triple: str) -> Any:
     # A named CPU would bring all its own features along, and defeat LOWGEMM_ISA.
-    features = ",".join(f"+{feature}" for feature in target.features)
+    # For a generic x86, LLVM would split `vpdpwssd` in two to shorten a chain that is not critical.
+    tuning = ("fast-dpwssd",) if target.architecture == "x86_64" else ()
+    features = ",".join(f"+{feature}" for feature in (*target.features, *tuning))
     backend = _llvm().Target.from_triple(triple)
     return backend.create_target_machine(features=features, opt=2, reloc="pic", codemodel="small")
 
@@ -49,6 +51,8 @@ def _machine(target: Target, triple: str) -> Any:
 def _optimised(routine: Routine, triple: str | None) -> tuple[Any, Any]:
     llvm = _llvm()
     triple = triple or llvm.get_process_triple()
+    if "windows" in triple:  # ELF objects need nothing from Microsoft's linker or C runtime
+        triple += "-elf"
     machine = _machine(routine.target, triple)
     module = llvm.parse_assembly(str(build_module(routine)), llvm.create_context())
     module.triple, module.data_layout = triple, str(machine.target_data)
@@ -71,18 +75,24 @@ def assembly(routine: Routine, triple: str | None = None) -> str:
         return str(machine.emit_assembly(module))
 
 
+def compile_object(routine: Routine, triple: str | None = None) -> bytes:
+    with lock:
+        machine, module = _optimised(routine, triple)
+        return bytes(machine.emit_object(module))
+
+
 def _object_code(routine: Routine) -> bytes:
     code = cache.read(repr(routine))
     if code is None:
-        machine, module = _optimised(routine, None)
-        code = bytes(machine.emit_object(module))
+        code = compile_object(routine)
         cache.write(repr(routine), code)
     return code
 
 
 @functools.cache
 def _jit() -> Any:
-    return _llvm().create_lljit_compiler()
+    """JITLink keeps an object's sections together, as its 32-bit relocations need."""
+    return _llvm().create_lljit_compiler(use_jit_link=True)
 
 
 def address(routine: Routine) -> int:

@@ -275,17 +275,21 @@ def _align(address: Value) -> Value:
     return address + (-address.to(I64) & (CACHE_LINE - 1))
 
 
+def routine(target: Target) -> Entry:
+    run_task = tasks.RunTask(target)
+    work = pool.Work(target, run_task)
+    share = pool.Share(target, work, pool.Worker(target, work))
+    return Entry(
+        target, Describe(target), OutIsSeparate(target), MeasureWidths(target), run_task, share
+    )
+
+
 def _load(*arguments: Any) -> Any:
     """Stands in for the builtin until its first use, so that importing compiles nothing."""
     global enter
     if not getattr(sys, "_is_gil_enabled", lambda: True)():
         raise RuntimeError("lowgemm needs the GIL; run this Python with PYTHON_GIL=1")
-    target = Target()
-    run_task = tasks.RunTask(target)
-    work = pool.Work(target, run_task)
-    share = pool.Share(target, work, pool.Worker(target, work))
-    parts = (Describe(target), OutIsSeparate(target), MeasureWidths(target), run_task, share)
-    enter = cpython.builtin(b"lowgemm_entry", compiler.address(Entry(target, *parts)))
+    enter = cpython.builtin(b"lowgemm_entry", compiler.address(routine(Target())))
     return enter(*arguments)
 
 

@@ -1,0 +1,101 @@
+"""AMX: Intel servers since Sapphire Rapids. It shares VNNI's panels, and leaves few rows to it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from dataclasses import replace
+
+from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.values import I8, I32, U8, DType, Operand, Value
+from lowgemm.cpu.isa import avx512vnni
+from lowgemm.cpu.isa.base import Isa, TileCall
+
+_SIDE, _ROW_BYTES = 16, 64  # of a tile register: 16 x 16 sums, or 16 x 64 bytes
+_A, _B = 4, 6  # two registers each; the sums are in registers 0 to 3
+
+
+@functools.cache
+def permitted() -> bool:
+    """Linux saves the tile registers only for a process that has asked, and it may say no."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    call = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
+    return sys.platform != "linux" or ctypes.CDLL(None).syscall(*call) == 0
+
+
+class Tdpb(avx512vnni.Vpdpbusd):
+    tiled_only = own_tile = any_signs = True
+    row_unit = _SIDE
+    min_rows = 8  # under this, VNNI keeps up with the cache and need not copy A
+    overrun = _SIDE * 4 * _ROW_BYTES  # K is read in whole registers; A is zero out there
+
+    def ask_permission(self) -> str | None:
+        return None if permitted() else "the operating system refused AMX"
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        return -(-rows // _SIDE) * vectors * 1.3  # 16 cycles for 16 groups, and the loads
+
+    def instruction(
+        self, f: Function, name: str, registers: tuple[int, ...], *args: Operand
+    ) -> None:
+        f.call(f"llvm.x86.{name}", None, *(f.constant(r, I8) for r in registers), *args)
+
+    def begin(self, f: Function) -> None:
+        # Palette 1, then the bytes in each register's rows as uint16, then the numbers of rows.
+        config = [1, *[0] * 15, *[_ROW_BYTES, 0] * 8, *[0] * 16, *[_SIDE] * 8, *[0] * 8]
+        f.store(address := f.stack(len(config)), f.constant(config, U8))
+        self.instruction(f, "ldtilecfg", (), address)
+
+    def end(self, f: Function) -> None:
+        self.instruction(f, "tilerelease", ())
+
+    def emit_tile(self, f: Function, t: TileCall, a_type: DType, b_type: DType) -> None:
+        dot = "tdpb" + "".join("s" if dtype == I8 else "u" for dtype in (a_type, b_type)) + "d"
+        b_stride, spill = t.columns.round_up(_SIDE) * self.group, f.stack(_SIDE * _ROW_BYTES)
+        with f.loop(0, t.columns, 2 * _SIDE) as first:
+            for shape in f.switch(
+                (t.rows > _SIDE).select(2, 0) + (t.columns - first > _SIDE).select(1, 0), range(4)
+            ):
+                pairs = [(i, j) for i in range(shape // 2 + 1) for j in range(shape % 2 + 1)]
+                for i, j in pairs:
+                    self.instruction(f, "tilezero", (2 * i + j,))
+                with f.loop(0, t.depth, _ROW_BYTES) as k:
+                    for i, j in pairs:
+                        if j == 0:
+                            a = t.a + t.a_stride * (i * _SIDE) + k
+                            self.instruction(f, "tileloadd64", (_A + i,), a, t.a_stride)
+                        if i == 0:
+                            b = (
+                                t.panel
+                                + k // self.group * b_stride
+                                + (first + j * _SIDE) * self.group
+                            )
+                            self.instruction(f, "tileloadd64", (_B + j,), b, b_stride)
+                        self.instruction(f, dot, (2 * i + j, _A + i, _B + j))
+                for i, j in pairs:
+                    self._store(f, t, 2 * i + j, i * _SIDE, first + j * _SIDE, spill)
+
+    def _store(
+        self, f: Function, t: TileCall, register: int, row: int, column: Value, spill: Value
+    ) -> None:
+        corner = t.sums + t.sums_stride * row + column * I32.itemsize
+        rows, count = (t.rows - row).min(_SIDE), (t.columns - column).min(_SIDE)
+        for whole in f.either(rows.eq(_SIDE) & count.eq(_SIDE) & t.add.eq(0)):
+            where = (corner, t.sums_stride) if whole else (spill, _ROW_BYTES)
+            self.instruction(f, "tilestored64", (register,), *where)
+            if not whole:
+                with f.loop(0, rows) as i:
+                    address = corner + i * t.sums_stride
+                    earlier = f.load(address, I32, _SIDE, count=t.add.ne(0).select(count, 0))
+                    f.store(
+                        address, earlier + f.load(spill + i * _ROW_BYTES, I32, _SIDE), count=count
+                    )
+
+
+ISA = Isa(
+    "amx",
+    replace(avx512vnni.ISA.target, features=(*avx512vnni.FEATURES, "amx-tile", "amx-int8")),
+    dots=(Tdpb(lanes=_SIDE, rows=2 * _SIDE, vectors=4, cycles=0.5),),
+    has_run=False,
+)
