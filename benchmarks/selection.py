@@ -41,12 +41,10 @@ def main():
         times = measure([functools.partial(lg.plan(a, b, kernel=k), a, b) for k in rivals], 7)
         losses.append(times[rivals.index(default.kernel)] / min(times))
         if losses[-1] > 1.1:
-            print(
-                f"{losses[-1]:.2f}x  {default.problem}: {default.kernel}, not {rivals[np.argmin(times)]} ({1e6 * min(times):.1f} us)"
-            )
-    print(
-        f"{np.mean(np.array(losses) <= 1.1):.1%} of {len(losses)} within 10%; worst {max(losses):.2f}x"
-    )
+            fastest = f"{rivals[np.argmin(times)]} ({1e6 * min(times):.1f} us)"
+            print(f"{losses[-1]:.2f}x  {default.problem}: {default.kernel}, not {fastest}")
+    share = np.mean(np.array(losses) <= 1.1)
+    print(f"{share:.1%} of {len(losses)} within 10%; worst {max(losses):.2f}x")
 
 
 if __name__ == "__main__":

@@ -110,7 +110,8 @@ def test_exit_with_workers_and_a_caller_still_running():
         import threading, time
         x = np.ones((600, 600), np.int8)
         lg.matmul(x, x)
-        threading.Thread(target=lambda: [lg.matmul(x, x) for _ in range(10**6)], daemon=True).start()
+        calls = (lg.matmul(x, x).size for _ in range(10**6))
+        threading.Thread(target=sum, args=[calls], daemon=True).start()
         time.sleep(0.05)
         print("done")
     """
@@ -144,7 +145,11 @@ def test_thread_count_settings():
 
 @linux_only
 def test_the_default_thread_count_follows_affinity():
-    code = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(lg.get_num_threads())"
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(lg.get_num_threads())
+    """
     assert python(code, LOWGEMM_NUM_THREADS="", OMP_NUM_THREADS="") == "1"
 
 

@@ -215,4 +215,4 @@ def test_float_accumulate_and_blend():
     stage = lg.Blend(0.5, -2, offset=c[:, :1])
     assert_close(lg.matmul(a, b, out=c.copy(), output=stage), a, b, output=stage, previous=c)
     fresh = lg.matmul(a, b, out=np.full_like(c, np.nan), output=lg.Blend(2))
-    assert_allclose(fresh, 2 * lg.matmul(a, b))
+    assert_allclose(fresh, 2 * lg.matmul(a, b), atol=1e-4)

@@ -28,7 +28,7 @@ def matmul(
 
     `previous` is what `out` held, for a `Blend`. To accumulate, count it into `bias`.
     """
-    a, b, bias = np.asarray(a), np.asarray(b), 0 if bias is None else bias
+    a, b, bias = np.asarray(a), np.asarray(b), np.asarray(0 if bias is None else bias)
     if a.dtype.kind == "f":
         with np.errstate(all="ignore"):
             real = a.astype(np.float64) @ b.astype(np.float64) + bias
@@ -54,7 +54,7 @@ def exact_sum(*arguments: npt.ArrayLike) -> Array:
     return np.asarray((left - left_zero) @ (right - right_zero) + addend, left.dtype)
 
 
-def _narrow(total: Array, dtype: npt.DTypeLike, overflow: str) -> Array:
+def _narrow(total: Array, dtype: Any, overflow: str) -> Array:
     info = np.iinfo(np.dtype(dtype))
     if overflow == "raise" and ((total < info.min) | (total > info.max)).any():
         raise OverflowError(f"the result does not fit {info.dtype}")
@@ -95,7 +95,8 @@ def _requantize(stage: Requantize, acc: Array) -> Any:
             rounded = np.sign(high) * _ties_up(abs(high), np.maximum(-e, 0))
     # float64 holds exactly every value that is not about to saturate.
     shifted = np.asarray(rounded).astype(np.float64) + stage.zero
-    clamped = np.clip(shifted, *map(float, stage.clamp)) if stage.clamp else shifted
+    low, high = map(float, stage.clamp or (-np.inf, np.inf))
+    clamped = np.clip(shifted, low, high)
     return np.clip(clamped, np.iinfo(stage.dtype).min, np.iinfo(stage.dtype).max)
 
 

@@ -41,14 +41,13 @@ class Call(NamedTuple):
 
     def converted(self) -> Call:
         """With tensors, lists and subclasses as plain arrays. Nothing else is checked."""
-        a, b, out, *parameters = self[:6]
-        names = ("a_zero", "b_zero", "bias")
-        return Call(
-            as_array("a", a),
-            b if isinstance(b, Packed) else as_array("b", b),
-            None if out is None else _as_destination(out),
-            *map(_as_parameter, names, parameters),
-            *self[6:],
+        return self._replace(
+            a=as_array("a", self.a),
+            b=self.b if isinstance(self.b, Packed) else as_array("b", self.b),
+            out=None if self.out is None else _as_destination(self.out),
+            a_zero=_as_parameter("a_zero", self.a_zero),
+            b_zero=_as_parameter("b_zero", self.b_zero),
+            bias=_as_parameter("bias", self.bias),
         )
 
     def checked(self) -> Call:
@@ -112,12 +111,13 @@ class Call(NamedTuple):
             )
         if self.is_float and self.result_type not in FLOATS:
             raise TypeError(
-                f"{next(iter(stated))} has type {self.result_type}, but a product of floats is float32 or float16"
+                f"{next(iter(stated))} has type {self.result_type}, "
+                "but a product of floats is float32 or float16"
             )
         if self.result_type.kind not in "iu" and not self.is_float and self.output is None:
             raise TypeError(
-                f"{next(iter(stated))} has type {self.result_type}, but a product of integers is an "
-                "integer; for floats pass output=Dequantize(scale)"
+                f"{next(iter(stated))} has type {self.result_type}, but a product of integers "
+                "is an integer; for floats pass output=Dequantize(scale)"
             )
 
 

@@ -18,7 +18,7 @@ def checked_type(call: Call) -> DType:
 
 
 def safe_depth(ranges: Ranges, dtype: DType) -> int:
-    """The greatest K at which no sum of such values can leave `dtype`; negative if there is none."""
+    """The greatest K at which no sum of such values can leave `dtype`, or else -1."""
     term = ranges.a.minus(ranges.a_zero).times(ranges.b.minus(ranges.b_zero))
     room, addends = Range.of_type(dtype), ranges.bias.plus(ranges.out)
     if not room.holds(addends):

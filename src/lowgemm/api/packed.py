@@ -31,13 +31,13 @@ class Packed(PackedOperand, Frozen):
             raise AttributeError("Packed is immutable")
         b = as_array("b", values)
         check_operand("b", b)
-        values, witness = b.dtype, 0
+        kept, witness = b.dtype, 0
         if b.dtype.kind != "f":
             self._set(_range=Range.of_values(b))
             widest = range_of_width(width_of_range(self._range))
-            values, witness = factor_type(b.dtype, widest), widest.low or widest.high
+            kept, witness = factor_type(b.dtype, widest), widest.low or widest.high
         matrices = b if b.ndim > 1 else b[:, None]
-        self._set(_storage=Panels.of(*isa.packer(values), matrices, values))
+        self._set(_storage=Panels.of(*isa.packer(kept), matrices, kept))
         facade = self._storage.facade(b.dtype, witness)
         object.__setattr__(self, "_panels", facade if b.ndim > 1 else facade[:, 0])
 
@@ -71,5 +71,5 @@ class Packed(PackedOperand, Frozen):
 
 
 def pack(b: npt.ArrayLike) -> Packed:
-    """Lay out `b` once, for many calls of `matmul(a, packed)`. Later changes to `b` are not seen."""
+    """Lay out `b` once, for many calls of `matmul(a, packed)`. It is a snapshot."""
     return b if isinstance(b, Packed) else Packed(b)

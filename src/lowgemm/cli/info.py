@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report() -> str:
-    python = f"Python {platform.python_version()}"
+    python = f"Python {platform.python_version()}, NumPy {np.__version__}"
     caches = host.caches()
     rows = {
-        "lowgemm": f"{lg.__version__} on {python}, NumPy {np.__version__}, llvmlite {llvmlite.__version__}",
+        "lowgemm": f"{lg.__version__} on {python}, llvmlite {llvmlite.__version__}",
         "system": platform.platform(),
         "cpu": f"{compiler.host_cpu()}, L1 {caches.l1 >> 10} KB, L2 {caches.l2 >> 10} KB",
         "threads": lg.get_num_threads(),

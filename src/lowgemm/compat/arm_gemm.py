@@ -91,7 +91,7 @@ class GemmArgs:
 
 @dataclass(frozen=True, eq=False)
 class Requantize32:
-    """Offsets are zero points. A negative `shift` is to the right; it and `mul` may be per column."""
+    """Offsets are zero points. `mul` and `shift` (negative: right) may be per column."""
 
     bias: npt.ArrayLike | None = None
     a_offset: int = 0
@@ -247,7 +247,7 @@ def _problem(args: GemmArgs, stage: Requantize32 | None) -> Problem:
 
 
 class Gemm:
-    """A kernel, set up for one problem. Buffers are flat and dense, or shaped as they are stored."""
+    """A kernel, set up for one problem. Buffers are flat and dense, or shaped as stored."""
 
     def __init__(
         self, kernel: lg.Kernel, problem: Problem, args: GemmArgs, stage: Requantize32 | None = None

@@ -40,7 +40,7 @@ def eight_bit_int_gemm(
     ldc: int,
     bit_depth: BitDepthSetting = BitDepthSetting.A8B8,
 ) -> None:
-    """c = clamp(((a + a_offset) @ (b + b_offset) + c_offset) * c_mult_int / 2**c_shift), in uint8."""
+    """c = ((a + a_offset) @ (b + b_offset) + c_offset) * c_mult_int / 2**c_shift, in uint8."""
     stage, bias = _to_uint8(c_offset, c_mult_int, c_shift)
     orders, strides = (transpose_a, transpose_b, transpose_c), (lda, ldb, ldc)
     _run(

@@ -163,7 +163,10 @@ def _letter(name: str, given: Any, allowed: str) -> str:
 
 
 def _single(name: str, given: Any) -> float:
-    if not isinstance(given, int | float | np.integer | np.floating) or not abs(given) <= 3.4e38:
+    if (
+        not isinstance(given, int | float | np.integer | np.floating)
+        or not abs(float(given)) <= 3.4e38
+    ):
         raise TypeError(f"{name} must be a finite float32 number, got {given!r}")
     return float(np.float32(given))
 

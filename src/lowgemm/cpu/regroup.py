@@ -57,10 +57,10 @@ class Regroup(Routine):
                     ],
                 ]
                 sources, destinations = ends if self.to_rows else ends[::-1]
-                order = np.arange(lanes * self.rows).reshape(
+                grid = np.arange(lanes * self.rows).reshape(
                     -1, self.rows, self.item_bytes // dtype.itemsize
                 )
-                order = order.swapaxes(0, 1).ravel()
+                order = grid.swapaxes(0, 1).ravel()
                 loaded = [f.load(address, dtype, order.size // len(sources)) for address in sources]
                 wanted = np.split(order if self.to_rows else order.argsort(), len(destinations))
                 for address, lanes_wanted in zip(destinations, wanted, strict=True):

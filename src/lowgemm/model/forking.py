@@ -11,7 +11,7 @@ _others: list[Any] = []
 
 
 def hold_across_fork(other: Any) -> None:
-    """Also hold a lock that is only ever taken after ours, or without it. Call this under `lock`."""
+    """Also hold a lock whose holders never wait for ours. Call this under `lock`."""
     _others.append(other)
 
 

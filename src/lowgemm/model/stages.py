@@ -158,14 +158,14 @@ class Requantize(Stage):
         )
         # Kernels clamp before they add `zero`, and round small values in cheaper ways.
         small = bool((abs(self.zero.astype(np.int64)) < 2**21).all())
-        exponent, bound_type = None, np.dtype(np.float64)
+        exponent, bound_type = None, "f8"
         if rounding in ("double", "single"):
             fixed = scale if isinstance(scale, Multiplier) else Multiplier.from_scale(scale)
-            factor, exponent, bound_type = fixed.q, fixed.exponent, np.dtype(np.int64)
+            factor, exponent, bound_type = fixed.q, fixed.exponent, "i8"
         else:
             factor = self.scale.value if isinstance(self.scale, Multiplier) else self.scale
         if rounding == "half_even":
-            factor, bound_type = _float32("scale", factor), np.dtype("f4" if small else "f8")
+            factor, bound_type = _float32("scale", factor), "f4" if small else "f8"
         info = np.iinfo(self.dtype)
         bounds = (min(max(x, info.min), info.max) for x in self.clamp or (info.min, info.max))
         low, high = (np.asarray(x - self.zero.astype(np.int64), bound_type) for x in bounds)

@@ -61,7 +61,7 @@ def candidates(problem: Problem, choice: Choice) -> tuple[Candidate, ...]:
 
 
 def holds_for_size_class(choice: Choice) -> bool:
-    """Whether the choice may be remembered. Users' kernels see exact sizes, so they rule that out."""
+    """Whether the choice may be remembered. Users' kernels rule that out: they see exact sizes."""
     return not _registered or isinstance(choice, Kernel)
 
 

@@ -131,12 +131,13 @@ class MatrixMul:
         self, a: Any, b: Any, layout: TensorLayout, out: Array | None, choice: registry.Choice
     ) -> Call:
         blocked = FORMATS[self.format]
-        zeros = [x.zero.item() if isinstance(x, lg.Quantized) else 0 for x in (a, b)]
+        a_zero, b_zero = [x.zero.item() if isinstance(x, lg.Quantized) else 0 for x in (a, b)]
         return Call(
             blocked.plain_a(_values("a", a), self.transpose_a),
             blocked.plain_b(_values("b", b), self.transpose_b),
             out if blocked.pack == 1 else None,
-            *zeros,
+            a_zero,
+            b_zero,
             dtype=layout.dtype,
             overflow="wrap" if layout.dtype == np.int16 else "raise",
             kernel=choice,
@@ -149,7 +150,7 @@ class MatrixMul:
         return lg.plan(**call._asdict())
 
     def _forced(self) -> Kernel | None:
-        algo = getattr(self.execution_policy, "algo", self.execution_policy)
+        algo: Any = getattr(self.execution_policy, "algo", self.execution_policy)
         return (
             algo if algo is None or isinstance(algo, Kernel) else self.get_algorithm_from_desc(algo)
         )

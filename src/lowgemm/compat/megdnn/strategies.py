@@ -117,7 +117,7 @@ class GemmS8_8x12:
         bias: Any = None,
         workspace: Any = None,
     ) -> None:
-        """Overwrite int32 `c`, or add to it unless `is_first_k`. The last two are ignored, as upstream."""
+        """Overwrite int32 `c`, or add to it unless `is_first_k`. The last two are ignored."""
         m, n, k = count("m", m), count("n", n), count("k", k)
         a, b = _unpack("pack_a", pack_a, m, k, _A_WIDTH), _unpack("pack_b", pack_b, n, k, _B_WIDTH)
         self._multiply(a, b.T, c, ldc, not flag("is_first_k", is_first_k))
@@ -141,7 +141,7 @@ def _blocks(name: str, size: int) -> int:
 
 
 class GemmMk4S8_8x12(GemmS8_8x12):
-    """The same panels, from operands in MK4_DOT (not MK4) and into a C in it. It takes no transposes."""
+    """The same panels, with operands and C in MK4_DOT (not MK4). It takes no transposes."""
 
     def _stored(
         self, source: npt.ArrayLike, ldin: int, shape: tuple[int, ...], transpose: bool

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from llvmlite import ir
 
@@ -28,7 +29,8 @@ ENTRY_SYMBOL = "routine"
 CACHE_LINE = 64
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """A piece of a range. `count` is None where all `width` elements exist."""
 
     start: Value

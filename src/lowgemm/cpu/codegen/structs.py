@@ -1,4 +1,4 @@
-"""Access from generated code to memory laid out by `ctypes`, so that one layout serves both sides."""
+"""Generated access to memory laid out by `ctypes`, so that one layout serves both sides."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ def permitted() -> bool:
     """Linux saves the tile registers only for a process that has asked, and it may say no."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
     call = map(ctypes.c_long, (arch_prctl, request_permission, tile_data))
-    return sys.platform != "linux" or ctypes.CDLL(None).syscall(*call) == 0
+    return sys.platform != "linux" or not ctypes.CDLL(None).syscall(*call)
 
 
 class Tdpb(avx512vnni.Vpdpbusd):

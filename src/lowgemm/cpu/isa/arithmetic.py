@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.values import F16, F32, FLAG, I8, I16, I32, I64, U8, DType, Value
@@ -12,7 +14,7 @@ class Bytes(Dot):
     """8-bit factors of either signedness, summed in int32."""
 
     name = "int8"
-    takes: tuple[DType, ...] = (FLAG, I8, U8)
+    takes: ClassVar[tuple[DType, ...]] = (FLAG, I8, U8)
     line_sums = I32
     exact_depth = 1 << 15  # 255 * 255 times this fits int32
 
@@ -78,8 +80,8 @@ class Longs(Dot):
     """Any integers, modulo 2**64."""
 
     name = "int64"
-    takes: tuple[DType, ...] = (*Words.takes, I32, I64)
-    leaves: tuple[DType, ...] = (*Words.takes, I32)
+    takes: ClassVar[tuple[DType, ...]] = (*Words.takes, I32, I64)
+    leaves: ClassVar[tuple[DType, ...]] = (*Words.takes, I32)
     group = 1
     sums = I64
 

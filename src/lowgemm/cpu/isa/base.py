@@ -108,7 +108,7 @@ class Dot(abc.ABC):
         return line_sums
 
     def step_cycles(self, rows: int, vectors: int) -> float:
-        """For one group of K over all tiles: bound by the multiplies, their latency or the loads."""
+        """For one group of K in all tiles: bound by multiplies, their latency or loads."""
         strips, across = -(-rows // self.rows), -(-vectors // self.vectors)
         multiplies = -(-rows // self.rows_together) * self.rows_together * vectors * self.cycles
         return max(multiplies, 3.9 * strips * across, 0.5 * (strips * vectors + rows * across))

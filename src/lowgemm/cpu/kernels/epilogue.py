@@ -187,7 +187,8 @@ class _Array:
 
     def _address(self, span: Span, row: Value | int) -> Value:
         step = self.layout.dtype.itemsize if self.layout.across == Step.UNIT else self.across
-        return self.origin + span.start * step + self.down * row
+        address: Value = self.origin + span.start * step + self.down * row
+        return address
 
     def load(self, span: Span, row: Value | int) -> Value:
         lanes = span.width if self.layout.across else 1

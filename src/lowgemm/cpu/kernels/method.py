@@ -20,7 +20,7 @@ from lowgemm.model.problem import Problem
 
 
 class CpuKernel(Kernel, abc.ABC):
-    """Subclasses see only rounded problems, each way round; the cheaper way is the one that runs."""
+    """Subclasses see only rounded problems, each way round; the cheaper way runs."""
 
     isa: Isa
     reads_packed: ClassVar[bool] = False

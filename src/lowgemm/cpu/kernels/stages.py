@@ -25,7 +25,7 @@ def _requantize(
     high: Value,
     exponent: Value | None = None,
 ) -> Value:
-    """`low` and `high` bound the value before `zero` is added, in a type that holds them exactly."""
+    """`low` and `high` bound the value before `zero` is added, in a type that holds them."""
     if exponent is None:
         real = (acc.to(scale.dtype) * scale).to(low.dtype).max(low).min(high)
         if rounding == "half_even":

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ctypes import Structure, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
 from typing import Any
 
-from numpy._core import _multiarray_umath
+import numpy._core._multiarray_umath as numpy_core
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.structs import Ref
@@ -68,7 +68,7 @@ def _function(name: str, returns: Any, *parameters: Any) -> Any:
 
 def addresses(names: Iterable[str]) -> dict[str, int]:
     get_pointer = _function("PyCapsule_GetPointer", c_void_p, py_object, c_void_p)
-    table = get_pointer(_multiarray_umath._ARRAY_API, None)
+    table = get_pointer(numpy_core._ARRAY_API, None)
     locations = {}
     for name in names:
         if name in _NUMPY_FUNCTIONS:
@@ -77,6 +77,11 @@ def addresses(names: Iterable[str]) -> dict[str, int]:
             pointer = ctypes.cast(ctypes.pythonapi[name], c_void_p)
         locations[name] = pointer.value or 0
     return locations
+
+
+def identities(**objects: object) -> dict[str, int]:
+    """The addresses of objects that live as long as the process."""
+    return {name: id(value) for name, value in objects.items()}
 
 
 def permanent(nbytes: int) -> int:

@@ -28,14 +28,17 @@ from lowgemm.model.problem import (
     Layout,
     PackedOperand,
     Step,
-    size_class,
 )
 from lowgemm.model.stages import Stage
 
 _TYPES = {np.dtype(code).num: np.dtype(np.dtype(code).str) for code in "?bBhHiIlLqQefd"}
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
-_CLASS_OF = bytes(map(size_class, range(SIZE_CLASSES[-2] + 2)))
+_CLASS_OF = np.searchsorted(SIZE_CLASSES, np.arange(SIZE_CLASSES[-2] + 2)).astype(np.uint8)
 _ATTRIBUTES = {"panels_name": sys.intern("_panels"), "native_name": sys.intern("_native")}
+_FUNCTIONS = """
+    PyType_IsSubtype PyObject_GetAttr PyLong_AsLongLong Py_DecRef PyErr_Occurred PyErr_Clear
+    PyTuple_Size PyTuple_GetItem
+"""
 
 
 class Arguments(Structure):
@@ -90,13 +93,14 @@ class Describe(Routine):
     returns = I64
 
     def imports(self) -> dict[str, int]:
-        objects = _ATTRIBUTES | {"none": None, "int": int, "tuple": tuple, "stage": Stage}
-        objects |= {"ndarray": np.ndarray, "integer": np.integer, "packed": PackedOperand}
-        functions = ("PyType_IsSubtype", "PyObject_GetAttr", "PyLong_AsLongLong", "Py_DecRef")
-        functions += ("PyErr_Occurred", "PyErr_Clear", "PyTuple_Size", "PyTuple_GetItem")
-        table = ctypes.cast(_CLASS_OF, c_void_p).value or 0
-        known = {name: id(value) for name, value in objects.items()}
-        return known | cpython.addresses(functions) | {"class_of": table}
+        types = cpython.identities(int=int, tuple=tuple, ndarray=np.ndarray, integer=np.integer)
+        others = cpython.identities(none=None, stage=Stage, packed=PackedOperand, **_ATTRIBUTES)
+        return (
+            types
+            | others
+            | cpython.addresses(_FUNCTIONS.split())
+            | {"class_of": _CLASS_OF.ctypes.data}
+        )
 
     def emit(self, f: Function, arguments: Value, call: Value) -> None:
         reader = _Reader(f, Ref(f, arguments, Arguments), Ref(f, call, Call))

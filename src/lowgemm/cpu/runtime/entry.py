@@ -57,10 +57,9 @@ class Entry(Routine):
     returns = POINTER
 
     def imports(self) -> dict[str, int]:
-        objects = {"none": None, "dict": dict, "ndarray": np.ndarray, "byte": _BYTE}
-        objects |= {"arenas": scratch.arenas, "new_arena": scratch.new_arena}
-        objects |= {f"default{i}": value for i, value in enumerate(DEFAULT_OPTIONS)}
-        known = {name: id(value) for name, value in objects.items()}
+        known = cpython.identities(none=None, dict=dict, ndarray=np.ndarray, byte=_BYTE)
+        known |= cpython.identities(arenas=scratch.arenas, new_arena=scratch.new_arena)
+        known |= {f"default{i}": id(value) for i, value in enumerate(DEFAULT_OPTIONS)}
         return known | cpython.addresses(_FUNCTIONS.split()) | pool.imports()
 
     def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:

@@ -1,4 +1,4 @@
-"""Whether `out` can be written in place, which depends on addresses and so is asked on every call."""
+"""Whether `out` can be written in place. That depends on addresses, so every call asks."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ class State(enum.IntEnum):
 
 
 class Seat(Structure):
-    """One thread's place; the first is the caller's. It fills the two lines that CPUs fetch together."""
+    """One thread's place; the first is the caller's. It fills a pair of cache lines."""
 
     _fields_ = (
         ("state", c_int64),
