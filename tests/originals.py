@@ -1,11 +1,13 @@
-"""The real gemmlowp and oneDNN from Debian, with our interfaces' arguments. None if absent."""
+"""Optional test dependencies: Python modules, and the real gemmlowp and oneDNN from Debian."""
 
 import ctypes
 import ctypes.util
 import functools
+import importlib
 import os
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -92,4 +94,14 @@ def missing(package):
     """CI installs the originals, so there a missing one is a failure."""
     import pytest
 
-    (pytest.fail if os.environ.get("LOWGEMM_TEST_ALL") else pytest.skip)(f"needs {package}")
+    if os.environ.get("LOWGEMM_TEST_ALL"):
+        pytest.fail(f"needs {package}")
+    pytest.skip(f"needs {package}", allow_module_level=True)
+
+
+def module(name):
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(name)
+    except ModuleNotFoundError:
+        missing(name)

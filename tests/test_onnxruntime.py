@@ -10,11 +10,7 @@ import lowgemm as lg
 
 
 def run(op, result_type, *inputs, domain=""):
-    try:
-        import onnxruntime
-        from onnx import helper
-    except ImportError:
-        originals.missing("onnx and onnxruntime")
+    onnxruntime, helper = originals.module("onnxruntime"), originals.module("onnx.helper")
     feed, kind = (
         {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)},
         helper.np_dtype_to_tensor_dtype,

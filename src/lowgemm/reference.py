@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from lowgemm.model.problem import Array
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
+from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
 
 
 def matmul(
@@ -115,6 +116,26 @@ def _dequantize(stage: Dequantize, acc: Array) -> Any:
     real = acc.astype(np.float32) * scale
     real = real if stage.bias is None else real + stage.bias
     return activate(stage.activation, real.astype(np.float64)).astype(np.float32)
+
+
+def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
+    """A layer's int8 rows, and the scale of each: NaN for a row that is not finite."""
+    rows = x.astype(np.float32) * weights.balance
+    rows = hadamard(rows) if weights.rotated else rows
+    largest = abs(rows).max(1, keepdims=True, initial=LEAST_ROW_RANGE)
+    scale = np.where(np.isfinite(largest), largest / 127, np.nan).astype(np.float32)
+    return np.nan_to_num(np.rint(rows * (1 / scale))).astype(np.int8), scale
+
+
+def linear(weights: Weights, x: Array) -> Array:
+    """What `Linear` must return for a matrix, up to the rounding of its float32 sums."""
+    with np.errstate(all="ignore"):
+        codes, scale = quantize_rows(weights, x)
+        sums = codes @ weights.steps().T.astype(np.float64)
+        shift = x.astype(np.float64) @ weights.mean[:, None]
+        return np.asarray(
+            activate(weights.activation, sums * scale * weights.scale + shift + weights.bias)
+        )
 
 
 def activate(name: str | None, x: Array) -> Any:

@@ -15,7 +15,8 @@ from lowgemm.api.run import Context, consider, run
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.numbers import Range
-from lowgemm.model.problem import Array
+from lowgemm.model.problem import BFLOAT16, Array
+from lowgemm.model.stages import Dequantize
 
 
 def as_workspace(buffer: Any) -> Array:
@@ -41,7 +42,18 @@ def dispatch(call: Call, context: Context) -> Any:
 
 
 def multiply(given: Call, context: Context) -> Any:
-    call, result = given.converted(), None
+    torch = sys.modules.get("torch")
+    from_torch = torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor))
+    in_bfloat16 = isinstance(given.output, Dequantize) and given.output.dtype == BFLOAT16
+    call, result = given, None
+    if in_bfloat16:
+        if not (torch and from_torch):
+            raise TypeError("bfloat16 results are for torch tensors, as NumPy has no such type")
+        if getattr(given.out, "dtype", None) is torch.bfloat16:
+            call = call._replace(out=given.out.view(torch.uint16))
+        # Kept apart, where a call with NumPy arrays does not find them.
+        context = context._replace(launches=context.launches.setdefault("bfloat16", {}))
+    call = call.converted()
     if any(map(operator.is_not, given, call)):
         result = entry.enter(context.launches, context.workspace, *call)
     if result is None:
@@ -50,9 +62,9 @@ def multiply(given: Call, context: Context) -> Any:
             call.out[...] = result
     if given.out is not None:
         return given.out
-    torch = sys.modules.get("torch")
-    if torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor)):
-        return torch.from_numpy(np.asarray(result))
+    if torch and from_torch:
+        tensor = torch.from_numpy(np.asarray(result))
+        return tensor.view(torch.bfloat16) if in_bfloat16 else tensor
     return result
 
 
@@ -67,7 +79,7 @@ def _compute(call: Call, context: Context) -> Any:
         or depth <= overflow.safe_depth(overflow.actual_ranges(call), overflow.checked_type(call))
     ):
         return run(choice, context)
-    total = wide.true_sum(call, choice, context._replace(launches=None))
+    total = wide.true_sum(call, choice, context._replace(launches={}))
     if call.overflow == "raise" and not call.is_float:
         overflow.check(Range.of_values(total), call)
     return wide.finish(call._replace(out=choice.call.out), total)

@@ -1,12 +1,15 @@
 """The names of `lowgemm` that need the kernel generator, and so are loaded at their first use."""
 
+from lowgemm.api.linear import Linear
 from lowgemm.api.matmul import matmul
 from lowgemm.api.packed import Packed, pack
 from lowgemm.api.plan import Plan, plan
+from lowgemm.api.quantize import quantize
 from lowgemm.api.runtime import get_num_threads, release, set_num_threads
 from lowgemm.selection.registry import kernels, register, unregister
 
 __all__ = [
+    "Linear",
     "Packed",
     "Plan",
     "get_num_threads",
@@ -14,6 +17,7 @@ __all__ = [
     "matmul",
     "pack",
     "plan",
+    "quantize",
     "register",
     "release",
     "set_num_threads",

@@ -23,7 +23,7 @@ _MAX_REMEMBERED = 4096  # kinds of call, at under 1 KB each
 class Context(NamedTuple):
     """Where a caller's launches are remembered, and the scratch that it supplies."""
 
-    launches: dict[Any, launch.Compiled] | None = None
+    launches: dict[Any, Any]
     workspace: Array | None = None
     max_threads: int | None = None
 
@@ -94,7 +94,7 @@ def run(choice: Choice, context: Context) -> Any:
     context = limited(context, kernel, problem, call.kernel)
     if problem.k > kernel.max_depth(problem):
         return _in_slices(
-            call._replace(kernel=kernel), kernel.max_depth(problem), context._replace(launches=None)
+            call._replace(kernel=kernel), kernel.max_depth(problem), context._replace(launches={})
         )
     check_workspace(
         context.workspace, kernel.workspace(problem) if context.workspace is not None else 0
@@ -102,7 +102,7 @@ def run(choice: Choice, context: Context) -> Any:
 
     depth = min(choice.safe_depth(), kernel.max_depth(problem))
     compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
-    if context.launches is not None and depth >= 0 and registry.holds_for_size_class(call.kernel):
+    if depth >= 0 and registry.holds_for_size_class(call.kernel):
         if len(context.launches) >= _MAX_REMEMBERED:
             context.launches.clear()
         context.launches[key] = compiled
@@ -110,7 +110,7 @@ def run(choice: Choice, context: Context) -> Any:
     if result is None:  # `out` overlaps an input, or itself
         return run(
             consider(call._replace(out=call.out.copy(), kernel=kernel)),
-            context._replace(launches=None),
+            context._replace(launches={}),
         )
     return result
 

@@ -83,7 +83,7 @@ def _by_limbs(product: Product, a: Array, b: Array) -> Array:
 
 
 def _run_built_in(call: Call) -> Any:
-    return run(consider(call._replace(kernel=_BUILT_IN)), Context())
+    return run(consider(call._replace(kernel=_BUILT_IN)), Context({}))
 
 
 def _built_in_product(a: Array, b: Array) -> Array:

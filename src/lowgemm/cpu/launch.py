@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from lowgemm.cpu import isa
 from lowgemm.cpu.kernels.abi import SLOTS, Launch, Slot
+from lowgemm.cpu.kernels.driver import Schedule
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.scan import Scan, range_of_width
 from lowgemm.cpu.runtime import compiler, entry, pool, widths
@@ -72,7 +73,8 @@ def describe(
 
 def threads_for(kernel: CpuKernel, problem: Problem) -> int:
     """How many threads the entry would give the problem now."""
-    worth = _products(problem) / _products_per_thread(kernel, problem.rounded())
+    rounded = problem.rounded()
+    worth = _products(problem) / _products(rounded) * kernel.estimate(rounded) / _CYCLES_PER_THREAD
     return max(1, min(int(worth), pool.get_limit()))
 
 
@@ -80,30 +82,38 @@ def _products(problem: Problem) -> int:
     return math.prod(max(size, 1) for size in (problem.m, problem.n, problem.k, problem.batch))
 
 
-def _products_per_thread(kernel: CpuKernel, rounded: Problem) -> float:
-    return _products(rounded) / kernel.estimate(rounded) * _CYCLES_PER_THREAD
-
-
 @functools.lru_cache(maxsize=256)
 def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
     if refusal := kernel.dot.ask_permission():
         raise NoKernelError(f"{kernel} cannot run: {refusal}")
     problem, transposed = kernel.oriented(rounded)
-    blocking = vars(kernel.schedule(problem)).copy()
+    launch = assemble(kernel.schedule(problem), _products(rounded) / kernel.estimate(rounded))
+    launch.transposed = transposed
+    return launch
+
+
+def assemble(schedule: Schedule, products_per_cycle: float) -> Launch:
+    blocking = vars(schedule).copy()
+    driver = compiler.address(blocking.pop("driver"))
     return Launch(
-        driver=compiler.address(blocking.pop("driver")),
-        transposed=transposed,
-        products_per_thread=_products_per_thread(kernel, rounded),
-        **blocking,
+        driver=driver, products_per_thread=products_per_cycle * _CYCLES_PER_THREAD, **blocking
     )
+
+
+def seal(template: Launch, result_type: DType, max_threads: int, max_depth: int) -> Compiled:
+    launch = Launch.from_buffer_copy(template)
+    launch.result_type = id(result_type)
+    launch.max_threads, launch.max_depth = min(max_threads, pool.MAX_THREADS), max_depth
+    compiled = Compiled(launch)
+    compiled.result_type = result_type
+    return compiled
 
 
 def compile_launch(
     kernel: CpuKernel, problem: Problem, max_threads: int, max_depth: int
 ) -> Compiled:
-    launch = Launch.from_buffer_copy(_for_size_class(kernel, problem.rounded()))
-    launch.result_type = id(problem.out.dtype)
-    launch.max_threads, launch.max_depth = min(max_threads, pool.MAX_THREADS), max_depth
-    compiled = Compiled(launch)
-    compiled.kernel, compiled.result_type = kernel, problem.out.dtype
+    compiled = seal(
+        _for_size_class(kernel, problem.rounded()), problem.out.dtype, max_threads, max_depth
+    )
+    compiled.kernel = kernel
     return compiled

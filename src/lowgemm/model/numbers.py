@@ -104,15 +104,24 @@ def integers(name: str, values: Any) -> Array:
     return whole.astype(np.int64) if fits else whole
 
 
-def reals(name: str, values: Any) -> Array:
-    """Finite numbers, as float64."""
+def finite_floats(name: str, values: Any) -> Array:
+    """Finite numbers, copied only if they are not float32 or float64 already."""
+    is_tensor = hasattr(values, "detach") and values.is_floating_point()
+    if is_tensor:  # NumPy cannot read one that is a parameter, or bfloat16
+        values = values.detach() if values.element_size() > 2 else values.detach().float()
     array = as_array(name, values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(values)}")
-    array = array.astype(np.float64)
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} must be finite, got {array[~np.isfinite(array)].flat[0]}")
+    array = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+    for extreme in (array.min(initial=0), array.max(initial=0)):
+        if not np.isfinite(extreme):
+            raise ValueError(f"{name} must be finite, got {extreme}")
     return array
+
+
+def reals(name: str, values: Any) -> Array:
+    """Finite numbers, as a new array of float64."""
+    return finite_floats(name, values).astype(np.float64)
 
 
 def as_dtype(name: str, given: Any, allowed: Sequence[npt.DTypeLike] = ()) -> DType:

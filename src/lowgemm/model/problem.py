@@ -14,6 +14,7 @@ Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 MAX_DIMENSIONS = 32
+BFLOAT16: DType = np.dtype(np.uint16)  # NumPy has no such type, so its bits travel as this
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
 # a whole class of shapes. They lie closest where the best method changes. The last class is open.

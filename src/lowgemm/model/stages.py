@@ -8,12 +8,13 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model.numbers import as_dtype, integers, one_of, reals
-from lowgemm.model.problem import Array, DType, StageKind
+from lowgemm.model.problem import BFLOAT16, Array, DType, StageKind
 
 ROUNDINGS = ("half_even", "half_away", "double", "single")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu")
 
 _MAX_EXPONENT = 31
+_FLOATS = (np.float32, np.float16)
 
 
 class Frozen:
@@ -187,6 +188,7 @@ class Dequantize(Stage):
 
     `scale`, `row_scale` and `bias` broadcast against the result, so a scale for each row has the
     shape (..., M, 1). `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu".
+    `dtype` is float32, float16 or, for torch tensors, bfloat16.
     """
 
     __module__ = "lowgemm"
@@ -206,6 +208,7 @@ class Dequantize(Stage):
         activation: str | None = None,
         dtype: npt.DTypeLike = np.float32,
     ) -> None:
+        in_bfloat16 = str(dtype) in ("bfloat16", "torch.bfloat16")
         optional = {"row_scale": row_scale, "bias": bias}
         arrays = {"scale": _float32("scale", reals("scale", scale))} | {
             name: None if x is None else _float32(name, reals(name, x))
@@ -214,9 +217,12 @@ class Dequantize(Stage):
         self._set(
             **arrays,
             activation=one_of("activation", activation, (None, *ACTIVATIONS)),
-            dtype=as_dtype("Dequantize's dtype", dtype, (np.float32, np.float16)),
+            dtype=BFLOAT16 if in_bfloat16 else as_dtype("Dequantize's dtype", dtype, _FLOATS),
         )
         self._lower("dequantize", activation, **arrays)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | ({"dtype": "bfloat16"} if self.dtype == BFLOAT16 else {})
 
 
 class Blend(Stage):

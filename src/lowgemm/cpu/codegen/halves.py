@@ -1,9 +1,9 @@
-"""float16 conversions. x86-64's baseline has no instruction for them, and no library to call."""
+"""16-bit floats. x86-64's baseline has no instruction for them, and no library to call."""
 
 from __future__ import annotations
 
 from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import F16, F32, I32, U16, DType, Value
+from lowgemm.cpu.codegen.values import F16, F32, I32, U16, U32, DType, Value
 
 _REBIAS = (127 - 15) << 23  # between the exponent fields
 _INFINITY = 0x7F800000
@@ -29,6 +29,13 @@ def widen(target: Target, bits: Value) -> Value:
     finite = (magnitude < 0x400).select(subnormal, normal)
     result = (magnitude >= 0x7C00).select(normal | _INFINITY, finite)
     return (result | ((word & 0x8000) << 16)).view(F32)
+
+
+def to_bfloat16(real: Value) -> Value:
+    """float32 to the bits of the nearest bfloat16, ties to even."""
+    bits = real.view(U32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return real.eq(real).select(rounded, 0x7FC0).to(U16)
 
 
 def narrow(target: Target, real: Value) -> Value:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import abc
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
@@ -64,6 +64,16 @@ class Dot(abc.ABC):
     def span(self) -> int:
         """How many columns of a row-major B are interleaved at once: a power of two."""
         return 1 << (self.columns - 1).bit_length()
+
+    @property
+    def strip_unit(self) -> int:
+        """Strips of rows start at multiples of this."""
+        return self.rows if self.by_lane else self.row_unit
+
+    @property
+    def for_a(self) -> Self:
+        """The dot whose panels are as wide as this one's tile is high."""
+        return replace(self, vectors=self.rows // self.lanes)
 
     @property
     def elements(self) -> int:

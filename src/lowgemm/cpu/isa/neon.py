@@ -14,6 +14,7 @@ class Smlal(arithmetic.Bytes):
 
     group = 1
     registers = 2
+    span = 32  # one panel's row would be only half a register
 
     def factor(self, dtype: DType) -> DType:
         return I16

@@ -4,13 +4,16 @@ from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.isa.arithmetic import Floats, Ints, Longs, WidenedBytes, Words, WrappingWords
 from lowgemm.cpu.isa.base import Isa
 
+_TARGET = Target()
+_PAIRS = 0.9 if _TARGET.architecture == "x86_64" else 2.5  # only x86 has one instruction for it
+
 ISA = Isa(
     "portable",
-    Target(),
+    _TARGET,
     dots=(
-        WidenedBytes(lanes=4, rows=4, vectors=2, cycles=0.9),
-        Words(lanes=4, rows=2, vectors=2, cycles=2),
-        WrappingWords(lanes=4, rows=4, vectors=2, cycles=0.9),
+        WidenedBytes(lanes=4, rows=4, vectors=2, cycles=_PAIRS),
+        Words(lanes=4, rows=2, vectors=2, cycles=2.2 * _PAIRS),
+        WrappingWords(lanes=4, rows=4, vectors=2, cycles=_PAIRS),
         Ints(lanes=2, rows=4, vectors=2, cycles=2.5),
         Longs(lanes=2, rows=4, vectors=2, cycles=2.6),
         Floats(lanes=4, rows=4, vectors=2, cycles=0.8),

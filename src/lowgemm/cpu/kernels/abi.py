@@ -79,6 +79,8 @@ class Launch(Structure):
         ("block_depth", c_int64),
         ("band", c_int64),  # rows that are packed and finished together
         ("tasks_per_thread", c_int64),
+        ("row_weight", c_int64),  # how much more readily threads cut rows than columns
+        ("team", c_void_p),  # `GOMP_parallel`, to run on that runtime's threads and not on ours
         ("products_per_thread", c_double),  # the least work that pays for a thread
         ("max_threads", c_int64),
         ("scratch", Scratch),

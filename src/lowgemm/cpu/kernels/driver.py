@@ -78,7 +78,7 @@ class Task:
         self.packed_a, self.packed_b = scratch + layout.a, scratch + layout.b
         self.row_sums, self.column_sums = scratch + layout.row_sums, scratch + layout.column_sums
         self.line_stride = layout.line_stride
-        self._sums = scratch + layout.sums
+        self.own_sums, self.own_sums_stride = scratch + layout.sums, layout.sums_stride
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
         self._packing = Ref(f, scratch, Packing)
 
@@ -121,7 +121,7 @@ class Task:
 
     def patch(self, item: Value) -> Patch:
         """The whole block, and where the kernel is to write its sums."""
-        sums = self._sums if self.driver.epilogue else self.out.origin + item * self.out.item
+        sums = self.own_sums if self.driver.epilogue else self.out.origin + item * self.out.item
         zero, line_sums = self.f.constant(0), (self.row_sums, self.column_sums)
         return Patch(zero, self.rows, zero, self.columns, sums, self.sums_stride, *line_sums)
 
@@ -147,6 +147,7 @@ class Schedule:
     block_depth: int
     band: int
     tasks_per_thread: int
+    row_weight: int = 1
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -169,15 +170,20 @@ def lay_out_scratch(
     """For a block of sums, some packed lines and some bytes of panels."""
     line_stride = padded_stride(line_bytes)
     stride = padded_stride(round_up(columns, dot.lanes) * dot.sums.itemsize)
-    sizes = {
-        "a": round_up(lines, dot.lanes) * line_stride + CACHE_LINE,
-        "b": panels + dot.overrun * bool(panels),
-        "sums": rows * stride * sums,
-        "row_sums": (rows + dot.lanes) * dot.line_sums.itemsize,
-        "column_sums": (columns + dot.lanes) * dot.line_sums.itemsize,
-    }
+    return place_in_scratch(
+        line_stride,
+        stride,
+        a=round_up(lines, dot.lanes) * line_stride + CACHE_LINE,
+        b=panels + dot.overrun * bool(panels),
+        sums=rows * stride * sums,
+        row_sums=(rows + dot.lanes) * dot.line_sums.itemsize,
+        column_sums=(columns + dot.lanes) * dot.line_sums.itemsize,
+    )
+
+
+def place_in_scratch(line_stride: int, sums_stride: int, **sizes: int) -> Scratch:
     offsets, end = {}, round_up(ctypes.sizeof(Packing), CACHE_LINE)
     for name, size in sizes.items():
         offsets[name] = end
         end += round_up(size, CACHE_LINE)
-    return Scratch(line_stride=line_stride, sums_stride=stride, nbytes=end, **offsets)
+    return Scratch(line_stride=line_stride, sums_stride=sums_stride, nbytes=end, **offsets)

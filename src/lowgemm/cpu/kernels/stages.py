@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from lowgemm.cpu.codegen import halves
 from lowgemm.cpu.codegen.values import F32, F64, I32, I64, Value
 from lowgemm.cpu.kernels.activations import ACTIVATIONS, round_to_integer
-from lowgemm.model.problem import StageKind
+from lowgemm.model.problem import BFLOAT16, StageKind
 
 _JUST_UNDER_HALF = 0.5 - 2**-54  # adding 0.5 itself would round 0.49999999999999994 up
 
 
 def apply(kind: StageKind, acc: Value, parameters: dict[str, Value]) -> Value:
     """The stage's result, in range for its type, for a vector of sums."""
-    return _STAGES[kind.name](kind.variant, acc, **parameters)
+    result = _STAGES[kind.name](kind.variant, acc, **parameters)
+    return halves.to_bfloat16(result) if kind.dtype == BFLOAT16 else result
 
 
 def _requantize(
@@ -32,8 +34,8 @@ def _requantize(
             return round_to_integer(real).to(zero.dtype) + zero
         nudged = real + real.like(_JUST_UNDER_HALF).intrinsic("copysign", real)
         return nudged.to(zero.dtype) + zero
-    halves = zip(*map(_even_and_odd, (acc, scale, exponent, low, high)), strict=True)
-    even, odd = (_fixed_point(rounding, *half) for half in halves)
+    alternate = zip(*map(_even_and_odd, (acc, scale, exponent, low, high)), strict=True)
+    even, odd = (_fixed_point(rounding, *lanes) for lanes in alternate)
     # Only low bits survive the store, so it does no harm that these sums may wrap.
     return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32) + zero.to(I32)
 

@@ -31,6 +31,18 @@ def store_sums(
             f.store(at, vector if earlier is None else earlier + vector, count=count, stride=stride)
 
 
+def strips(f: Function, rows: Value, most: int, unit: int) -> Iterator[tuple[Value, Value]]:
+    """(first row, height). The last two are evened out: a very short one is bound by its loads."""
+    done = f.variable(0)
+    with f.repeat() as leave_if:
+        row = done.get()
+        left = rows - row
+        height = (left <= most).select(left, left.ceil_div(2).round_up(unit).min(most))
+        yield row, height
+        done.set(row + height)
+        leave_if(done >= rows)
+
+
 @dataclass(frozen=True)
 class Tile(Routine):
     """Holds one loop for each tile shape up to `dot.rows` x `dot.vectors`.

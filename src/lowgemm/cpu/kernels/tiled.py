@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowgemm.cpu import host
@@ -24,7 +24,7 @@ from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.packing import Order, Pack, PackLines, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
-from lowgemm.cpu.kernels.tile import Tile
+from lowgemm.cpu.kernels.tile import Tile, strips
 from lowgemm.model.problem import SIZE_CLASSES, Problem
 
 # Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
@@ -68,15 +68,10 @@ class TiledDriver(Driver):
     def _multiply_band(
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, b: _Panels
     ) -> None:
-        dot, done = self.dot, f.variable(0)
-        unit = dot.rows if dot.by_lane else dot.row_unit
+        dot = self.dot
         a, a_stride = self._band_of_a(f, task, item, slab, band)
         weight = slab.last.select(-self.a_offset, 0)
-        with f.repeat() as leave_if:
-            row = done.get()
-            left = band.rows - row
-            # Two even strips at the end: a very short one would be bound by its loads.
-            height = (left <= dot.rows).select(left, left.ceil_div(2).round_up(unit).min(dot.rows))
+        for row, height in strips(f, band.rows, dot.rows, dot.strip_unit):
             with f.loop(0, band.columns, dot.columns) as column:
                 width = (band.columns - column).min(dot.columns)
                 tile = band.part(dot, row, height, column, width)
@@ -95,8 +90,6 @@ class TiledDriver(Driver):
                 if self.finishes_tiles:
                     with f.when(slab.last):
                         task.finish(item, tile)
-            done.set(row + height)
-            leave_if(done >= band.rows)
 
     def _panels(self, task: Task, item: Value, slab: Slab) -> _Panels:
         dot, source, start = self.dot, task.columns_of_b(item, slab), task.block.column
@@ -203,7 +196,7 @@ class Tiled(CpuKernel):
         packing = (to_band, Order.of_rows(problem.a), bool(problem.b_zero))
         pack_a: Pack = PackLines(target, dot, *packing)
         if dot.by_lane:
-            pack_a = PackPanels(target, replace(dot, vectors=dot.rows // dot.lanes), *packing)
+            pack_a = PackPanels(target, dot.for_a, *packing)
         tile = Tile(
             target, dot, a if in_place else Reader.plain(a.result), from_panel, bool(a.offset)
         )

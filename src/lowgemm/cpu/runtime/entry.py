@@ -106,7 +106,8 @@ class Entry(Routine):
         call, job = state.call, state.call.job
         products = job.m.to(F64) * job.n.to(F64) * job.k.max(1).to(F64) * call.matrices.to(F64)
         worth = (products / launch.products_per_thread).min(pool.MAX_THREADS).to(I64)
-        job.threads = worth.min(pool.ref(f).limit).min(launch.max_threads).max(1)
+        limit = launch.team.eq(0).select(pool.ref(f).limit, pool.MAX_THREADS)
+        job.threads = worth.min(limit).min(launch.max_threads).max(1)
         state.take_scratch(launch.scratch.nbytes)
 
         with f.when(job.threads > 1):
@@ -277,7 +278,7 @@ def _align(address: Value) -> Value:
 def routine(target: Target) -> Entry:
     run_task = tasks.RunTask(target)
     work = pool.Work(target, run_task)
-    share = pool.Share(target, work, pool.Worker(target, work))
+    share = pool.Share(target, work, pool.Worker(target, work), pool.Guest(target, work))
     return Entry(
         target, Describe(target), OutIsSeparate(target), MeasureWidths(target), run_task, share
     )

@@ -20,7 +20,7 @@ from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Job
+from lowgemm.cpu.kernels.abi import Job, Launch
 from lowgemm.cpu.runtime import compiler, cpython, tasks
 from lowgemm.model import forking
 
@@ -60,6 +60,7 @@ class Pool(Structure):
         ("seats", Seat * MAX_THREADS),
         ("limit", c_int64),  # of threads for one call
         ("workers", c_int64),
+        ("guests", c_int64),  # seats taken by another runtime's threads
         ("in_use", c_void_p),  # a lock
     )
 
@@ -160,11 +161,29 @@ class Worker(Routine):
 
 
 @dataclass(frozen=True)
+class Guest(Routine):
+    """What each thread of another runtime's team does: take the next seat, and work."""
+
+    work: Work
+
+    parameters = (POINTER,)
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function, job_address: Value) -> None:
+        number = f.atomic("add", ref(f).member("guests").address, 1)
+        with f.when(number < Ref(f, job_address, Job).threads):
+            f.run(self.work, job_address, number)
+
+
+@dataclass(frozen=True)
 class Share(Routine):
     """Run a job on `job.threads` threads, or on fewer if they are not to be had."""
 
     work: Work
     worker: Worker
+    guest: Guest
 
     parameters = (POINTER,)
 
@@ -173,13 +192,27 @@ class Share(Routine):
 
     def emit(self, f: Function, job_address: Value) -> None:
         job, pool = Ref(f, job_address, Job), ref(f)
-        self._hire(f, pool, job.threads - 1)
-        threads = job.threads = job.threads.min(pool.workers + 1)
+        team = Ref(f, job.launch, Launch).team
+        with f.when(team.eq(0)):
+            self._hire(f, pool, job.threads - 1)
+            job.threads = job.threads.min(pool.workers + 1)
+        threads = job.threads
         tasks.divide(f, job)
         with f.loop(0, threads) as number:
             seat = pool.seats[number]
             seat.job, seat.next_task = job_address, job.tasks * number // threads
             seat.end_task = job.tasks * (number + 1) // threads
+        for own in f.either(team.eq(0)):
+            if own:
+                self._run_on_workers(f, pool, job_address, threads)
+            else:  # with its whole team, since a smaller one would make it end threads
+                pool.guests, everyone = 0, f.constant(0, I32)
+                f.call_address(
+                    team, None, f.address_of(self.guest), job_address, everyone, everyone
+                )
+        _release(f, pool.in_use)
+
+    def _run_on_workers(self, f: Function, pool: Ref, job_address: Value, threads: Value) -> None:
         with f.loop(1, threads) as number:
             _signal(f, pool.seats[number], State.ASSIGNED)
         f.run(self.work, job_address, 0)
@@ -191,7 +224,6 @@ class Share(Routine):
                 _spin_while(f, state, State.RUNNING)
                 with f.when(f.compare_exchange(state, State.RUNNING, State.AWAITED)):
                     _acquire(f, seat.done)
-        _release(f, pool.in_use)
 
     def _hire(self, f: Function, pool: Ref, wanted: Value) -> None:
         with f.repeat() as leave_if:

@@ -51,7 +51,7 @@ def divide(f: Function, job: Ref) -> None:
             # Halve the longer side, as each cut reads the other operand once more. Columns come in
             # coarse units, so they are cut only while that leaves them even.
             even = (column_units % (columns + 1)).eq(0) | (column_units >= columns * 8)
-            wider = job.n * rows > job.m * columns
+            wider = job.n * rows > job.m * columns * launch.row_weight
             cut_columns = more_columns & (wider & even | ~more_rows)
             columns.set(columns + cut_columns.to(I64))
             rows.set(rows + (~cut_columns).to(I64))

@@ -1,0 +1,164 @@
+"""Turning a layer's weight matrix into `Weights`.
+
+Plain int8 rows ruin models whose activations have outliers. Three steps cure that with no
+calibration data: take out the mean of each column, which the layer applies in float; balance the
+columns between weight and input; and rotate both, which spreads an outlier over its block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lowgemm.model.problem import Array
+from lowgemm.model.quantized import Quantized
+from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, zero_steps
+
+_CHUNK = 1 << 17  # weights handled at once, so that temporaries stay in cache
+_LEAST_BALANCE = 1e-2  # of the greatest; a dead column must not blow its weights up
+_SHRINKS = (1.0, 0.93, 0.86)  # of a group's range, tried at 4 bits
+
+
+def _chunks(weight: Array) -> Iterator[slice]:
+    rows = max(_CHUNK // max(weight.shape[1], 1), 1)
+    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+
+
+def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: Any) -> Weights:
+    (rows, depth), rotated = weight.shape, condition and weight.size > 0
+    mean, balance = np.zeros(depth, np.float32), np.ones(depth, np.float32)
+    divisor = balance
+    if rotated:
+        mean = weight.mean(0, np.float64).astype(np.float32)
+        squares = sum(
+            np.square(weight[part] - mean, dtype=np.float64).sum(0) for part in _chunks(weight)
+        )
+        spread = (squares / max(np.max(squares), np.finfo(np.float64).tiny)) ** 0.25
+        # Each side takes the root of the block size, which makes the rotation orthonormal.
+        balance = np.float32(np.maximum(spread, _LEAST_BALANCE) / np.sqrt(block_sizes(depth)))
+        divisor = np.float32(balance * block_sizes(depth))
+
+    codes, scale = (
+        np.empty(weight.shape, np.uint8 if group else np.int8),
+        np.empty(rows, np.float32),
+    )
+    shape = (rows, -(-depth // group) if group else 0)
+    group_scale, group_zero = np.empty(shape, np.float16), np.empty(shape, np.uint8)
+    for part in _chunks(weight):
+        plain = (weight[part].astype(np.float32) - mean) / divisor
+        plain = np.ascontiguousarray(hadamard(plain)) if rotated else plain
+        if not np.isfinite(plain).all():
+            raise ValueError("weight is too large to condition in float32; pass condition=False")
+        scale[part] = np.maximum(abs(plain).max(1, initial=0) / 127, np.finfo(np.float32).tiny)
+        plain /= scale[part, None]
+        if group:
+            codes[part], group_scale[part], group_zero[part] = _fit_groups(plain, bits, group)
+        else:
+            codes[part] = np.rint(plain)
+    groups = {"group_scale": group_scale, "group_zero": group_zero} if group else {}
+    return Weights(
+        codes,
+        scale,
+        balance=balance,
+        mean=mean,
+        rotated=rotated,
+        bits=bits,
+        group=group,
+        **groups,
+        **rest,
+    )
+
+
+def _fit_groups(plain: Array, bits: int, group: int) -> tuple[Array, Array, Array]:
+    """Codes, scales and zero points with the least squared error of those tried."""
+    (rows, depth), top, fine = plain.shape, 2**bits - 1, zero_steps(bits)
+    # One group in each column, so that every reduction runs over long rows.
+    x = (
+        np.pad(plain, ((0, 0), (0, -depth % group)), "edge" if depth else "constant")
+        .reshape(-1, group)
+        .T.copy()
+    )
+    low, high, mean = x.min(0, initial=0), x.max(0, initial=0), x.mean(0)
+
+    def encode(scale: Array, start: Array) -> tuple[Array, Array, Array]:
+        """For the nearest grid that can be stored, of that step and from that value."""
+        scale = np.maximum(scale, np.float32(2**-14)).astype(np.float16).astype(np.float32)
+        zero = np.rint(-start / scale * fine).clip(0, 255) / np.float32(fine)
+        return np.rint(x / scale + zero).clip(0, top), scale, zero
+
+    def refit(codes: Array) -> tuple[Array, Array]:
+        """The least-squares line through each group's values, against their codes."""
+        middle = codes.mean(0)
+        centred = codes - middle
+        slope = (centred * x).sum(0) / np.maximum(np.square(centred).sum(0), np.float32(1e-9))
+        return slope, mean - slope * middle
+
+    tried = [encode((high - low) / top, low)]
+    for shrink in _SHRINKS if bits == 4 else ():
+        width = (high - low) * shrink
+        fit = encode(width / top, (high + low - width) / 2)
+        for _ in range(2):
+            fit = encode(*refit(fit[0]))
+        tried.append(fit)
+    errors = [np.square((codes - zero) * scale - x).sum(0) for codes, scale, zero in tried]
+    codes, scale, zero = (
+        np.choose(np.argmin(errors, 0), options) for options in zip(*tried, strict=True)
+    )
+    return (
+        codes.T.reshape(rows, -1)[:, :depth],
+        scale.reshape(rows, -1),
+        (zero * fine).reshape(rows, -1),
+    )
+
+
+def from_quantized(weight: Quantized, **rest: Any) -> Weights:
+    """With exactly the given values, scales and zero points."""
+    (rows, depth), values = weight.shape, weight.values
+    if values.itemsize > 1:
+        raise TypeError(f"a Quantized weight must hold int8 or uint8, got {values.dtype}")
+    scale, zero = (np.array(x, ndmin=2) for x in (weight.scale, weight.zero.astype(np.int64)))
+    if zero.size and (zero == zero.flat[0]).all():
+        zero = zero[:1, :1]
+    group = weight.group if weight.group_axis in (1, -1) else None
+    if weight.group and not group:  # groups of rows: each row has its group's parameters
+        scale, zero = weight.spread(scale), weight.spread(zero)
+    balance = np.ones(depth, np.float32)
+    if not group and len(scale) == 1:  # a scale for each input moves over to the input
+        balance, scale = balance * scale[0], np.ones((1, 1), np.float32)
+    if not group and max(scale.shape[1], zero.shape[1]) > 1:
+        raise ValueError(
+            f"a weight's scale {scale.shape} and zero {zero.shape} may vary along its inputs only in groups"
+        )
+    common = {"balance": balance, "mean": np.zeros(depth, np.float32), "rotated": False, **rest}
+
+    shift = 2 ** (weight.bits - 1) * (values.dtype.kind == "i")  # to unsigned codes
+    if weight.bits == 8 and not group and (zero + shift == 128).all():
+        codes = (values.astype(np.int16) + (shift - 128)).astype(np.int8)
+        return Weights(codes, np.broadcast_to(scale[:, 0], rows).astype(np.float32), **common)
+
+    group = check_group(group, depth)
+    shape, zero = (rows, -(-depth // group)), (zero + shift) * zero_steps(weight.bits)
+    if ((zero < 0) | (zero > 255)).any():
+        raise ValueError(
+            f"a weight's zero points must lie in the range of its {weight.bits}-bit values"
+        )
+    return Weights(
+        (values.astype(np.int16) + shift).astype(np.uint8),
+        np.ones(rows, np.float32),
+        bits=weight.bits,
+        group=group,
+        group_scale=np.broadcast_to(scale, shape).astype(np.float32),
+        group_zero=np.broadcast_to(zero, shape).astype(np.uint8),
+        **common,
+    )
+
+
+def check_group(group: int | None, depth: int) -> int:
+    """The group size to store. None, like any size that covers a row, makes each row one group."""
+    if group is None or group >= depth:
+        return max(-(-depth // GROUP_UNIT), 1) * GROUP_UNIT
+    if not group or group % GROUP_UNIT:
+        raise ValueError(f"group must be a positive multiple of {GROUP_UNIT}, got {group}")
+    return group

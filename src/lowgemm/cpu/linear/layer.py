@@ -1,0 +1,203 @@
+"""A layer's weights in this CPU's layout, and the launches that run them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lowgemm.cpu import catalog, host, isa, launch
+from lowgemm.cpu.codegen.function import CACHE_LINE
+from lowgemm.cpu.codegen.values import F32, I8, I32, U8, DType
+from lowgemm.cpu.isa.base import Dot, Isa
+from lowgemm.cpu.kernels.abi import Slot
+from lowgemm.cpu.kernels.driver import Schedule, fit, padded_stride, place_in_scratch, round_up
+from lowgemm.cpu.kernels.packing import Order, PackPanels
+from lowgemm.cpu.kernels.reader import Reader
+from lowgemm.cpu.kernels.tile import Tile
+from lowgemm.cpu.linear.driver import Finish, LinearDriver
+from lowgemm.cpu.linear.grouped import GroupedLayout, GroupedTile, SumGroups
+from lowgemm.cpu.linear.rows import QuantizeRows
+from lowgemm.cpu.prepacked import Panels
+from lowgemm.cpu.runtime import entry, pool, scratch
+from lowgemm.cpu.runtime.describe import Key
+from lowgemm.model.problem import SIZE_CLASSES, Array, Layout, Problem, Step, size_class
+from lowgemm.model.weights import GROUP_UNIT, HADAMARD, Weights
+
+_MAX_BAND = 384  # rows; more would not make the weights' trip from memory any less noticeable
+
+
+class Team(NamedTuple):
+    """Whose threads run a call. The default is lowgemm's own, up to its limit."""
+
+    threads: int = pool.MAX_THREADS
+    start: int = 0  # the address of an OpenMP runtime's `GOMP_parallel`
+
+
+class Style(NamedTuple):
+    """All that layers must have in common to share launches."""
+
+    grouped: GroupedLayout | None
+    group_class: int  # bounds how far the last group reaches past K
+    rotated: bool
+    biased: bool
+    activation: str | None
+
+
+@functools.cache
+def launches(style: Style, team: Team) -> dict[Any, launch.Compiled]:
+    return {}
+
+
+@functools.cache
+def _row_wise_dot() -> tuple[Isa, Dot]:
+    return next(
+        (x, dot) for x in isa.usable() for dot in x.dots if I8 in dot.takes and not dot.tiled_only
+    )
+
+
+class PreparedLayer:
+    """`operand` and `vectors` are what the entry takes as `b` and as `bias`."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.shape, self.group = weights.codes.shape, weights.group
+        (rows, depth), layout = self.shape, None
+        if weights.group_scale is not None and weights.group_zero is not None:
+            layout = GroupedLayout(_row_wise_dot()[1], weights.bits, weights.group_scale.dtype)
+            self._storage = layout.pack(
+                weights.codes, weights.group_scale, weights.group_zero, self.group
+            )
+        else:
+            self._storage = Panels.of(*isa.packer(I8), weights.codes.T, I8).storage
+        first = self._storage.reshape(-1)[:1].view(I8)
+        self.operand = np.lib.stride_tricks.as_strided(
+            first, (depth, rows), (0, 0), writeable=False
+        )
+        self.style = Style(
+            layout, size_class(self.group), weights.rotated, True, weights.activation
+        )
+
+        lengths = [round_up(size, HADAMARD) for size in (depth, depth, rows, rows)]
+        self._memory = scratch.aligned(CACHE_LINE + sum(lengths) * F32.itemsize)
+        self._memory[:] = 0
+        self._memory[:8].view(np.int64)[0] = self.group
+        rooms = np.split(self._memory[CACHE_LINE:].view(F32), np.cumsum(lengths[:-1]))
+        self._named = {}
+        for name, room in zip(("balance", "mean", "scale", "bias"), rooms, strict=True):
+            self._named[name] = room[: len(getattr(weights, name))]
+            self._named[name][:] = getattr(weights, name)
+        self.vectors = self._memory[:1].reshape(())
+
+    @property
+    def nbytes(self) -> int:
+        return self._storage.nbytes + self._memory.nbytes
+
+    def vector(self, name: str) -> Array:
+        return self._named[name].copy()
+
+    def weights(self) -> Weights:
+        (rows, depth), layout, style = self.shape, self.style.grouped, self.style
+        rest: dict[str, Any] = {name: self.vector(name) for name in self._named}
+        rest |= {"rotated": style.rotated, "activation": style.activation}
+        if layout is None:
+            panels = Panels(isa.packer(I8)[1], I8, (depth, rows), self._storage)
+            return Weights(panels.unpacked(I8).T.copy(), **rest)
+        codes, scale, zero = layout.unpack(self._storage, rows, depth, self.group)
+        return Weights(
+            codes, bits=layout.bits, group=self.group, group_scale=scale, group_zero=zero, **rest
+        )
+
+    def run(self, x: Array, style: Style, team: Team) -> Array:
+        """`x` must be float32, float16 or bfloat16's bits, and end in the layer's depth."""
+        known, arguments = (
+            launches(style, team),
+            (x, self.operand, None, 0, 0, self.vectors, None, *entry.DEFAULT_OPTIONS),
+        )
+        result: Array | None = entry.enter(known, None, *arguments)
+        if result is None:
+            key, m, n, k, _ = entry.enter(None, None, *arguments)
+            strided = Key.from_buffer_copy(key).steps_of(Slot.A)[1] != Step.UNIT
+            m, n = (SIZE_CLASSES[size_class(size)] for size in (m, n))
+            # The last size class is open, so there scratch is made for the greatest K seen so far.
+            depth = max(k, SIZE_CLASSES[size_class(k)])
+            schedule, cycles = _schedule(style, x.dtype, strided, m, n, depth)
+            blocking = launch.assemble(schedule, products_per_cycle=max(m * n * depth, 1) / cycles)
+            blocking.team = team.start
+            known[key] = launch.seal(blocking, x.dtype, team.threads, depth)
+            result = entry.enter(known[key], None, *arguments)
+        assert result is not None
+        return result
+
+
+def _plain_dot(m: int, n: int, k: int) -> tuple[Isa, Dot]:
+    """That of the kernel which `matmul` would choose for int8 rows against these panels."""
+    unit = Layout(I8, Step.STRIDED, Step.UNIT)
+    problem = Problem(m, n, k, 1, unit, unit, unit._replace(dtype=I32), (I8, I8), packed=True)
+    kernel = min(
+        (x for x in catalog.kernels() if not x.refusal(problem)), key=lambda x: x.cost(problem)
+    )
+    return kernel.isa, kernel.dot
+
+
+def _schedule(
+    style: Style, dtype: DType, strided: bool, m: int, n: int, k: int
+) -> tuple[Schedule, float]:
+    """Also returns the estimated cycles."""
+    layout, caches = style.grouped, host.caches()
+    chosen, dot = _row_wise_dot() if layout else _plain_dot(m, n, k)
+    target, to_panels, sum_groups = chosen.target, None, None
+    tile: Tile | GroupedTile
+    if layout:
+        row_type, tile = layout.row_type, GroupedTile(target, layout)
+        height, width, sum_groups = tile.rows, layout.columns, SumGroups(target, row_type)
+    else:
+        row_type = I8 if dot.any_signs else dot.partner(dot.factor(I8))
+        tile = Tile(
+            target, dot, Reader.plain(row_type), Reader(I8, I8, dot.factor(I8)), row_type == U8
+        )
+        height, width = dot.rows, dot.columns
+        if dot.by_lane:
+            to_panels = PackPanels(
+                target, dot.for_a, Reader.plain(row_type), Order.ALONG_LINES, False
+            )
+    quantize = QuantizeRows(target, dtype, strided, style.rotated, row_type)
+    finish = Finish(target, F32 if layout else I32, dtype, style.biased, style.activation)
+    driver = LinearDriver(target, dot, None, False, quantize, tile, finish, to_panels, sum_groups)
+
+    reach = (
+        k + GROUP_UNIT
+        if style.group_class == len(SIZE_CLASSES) - 1
+        else SIZE_CLASSES[style.group_class]
+    )
+    line_stride = padded_stride(
+        (round_up(k, HADAMARD) + round_up(reach, HADAMARD)) * row_type.itemsize
+    )
+    depth = max(k, HADAMARD)
+    band = fit(m, min(caches.l2 // 2 // (depth * row_type.itemsize), _MAX_BAND), height)
+    rows_bytes = round_up(band, dot.lanes) * line_stride
+    memory = place_in_scratch(
+        line_stride,
+        padded_stride(round_up(width, target.vector_bytes // 2) * F32.itemsize),
+        a=rows_bytes,
+        b=rows_bytes if to_panels else band * (k // GROUP_UNIT + 1) * F32.itemsize * bool(layout),
+        sums=height * (width + HADAMARD) * F32.itemsize,
+        row_sums=band * 8,
+        column_sums=2 * round_up(k, HADAMARD) * F32.itemsize,
+    )
+    chunk = fit(n, caches.l2 // 8 // depth, width)
+    # Cutting the columns makes each thread quantize the same rows, so rows are cut more readily.
+    schedule = Schedule(
+        driver,
+        memory,
+        band,
+        1 << 40,
+        height,
+        width,
+        1 << 40,
+        chunk,
+        4 if m <= 32 else 2,
+        row_weight=16,
+    )
+    steps = dot.step_cycles(max(m, 1), -(-n // dot.lanes)) * (1.4 if layout else 1)
+    return schedule, 500 + steps * -(-k // dot.group) + 0.5 * m * k + 0.2 * m * n

@@ -1,0 +1,190 @@
+"""Replacing a model's linear layers, and reporting what that did to each."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from lowgemm.api.linear import Linear
+from lowgemm.model.quantized import check_bits
+from lowgemm.torch import fusion
+from lowgemm.torch.module import QuantizedLinear
+
+_HEAD_NAMES = ("lm_head", "head", "classifier", "score")
+_PROBE_ROWS = 8
+_QUIET_SECONDS = 2  # before a progress bar appears
+
+
+class LayerReport(NamedTuple):
+    name: str
+    shape: tuple[int, int]  # (out, in)
+    bits: int
+    activation: str | None  # that was fused into it
+    error: float  # relative to the float layer without its bias, on standard normal rows
+    nbytes: int
+
+
+class Report(tuple[LayerReport, ...]):
+    """A row for each quantized layer. It prints as a table."""
+
+    def __str__(self) -> str:
+        width = max((len(row.name) for row in self), default=0) + 2
+        lines = [f"{'layer':{width}}{'out x in':>14}  bits   error  of float32  fused"]
+        for row in self:
+            rows, depth = row.shape
+            figures = (
+                f"{row.bits:4}  {row.error:6.2%}  {row.nbytes / max(4 * rows * depth, 1):10.1%}"
+            )
+            lines.append(
+                f"{row.name:{width}}{f'{rows} x {depth}':>14}  {figures}  {row.activation or ''}".rstrip()
+            )
+        return "\n".join(lines)
+
+
+def report(model: nn.Module) -> Report:
+    """The error that `quantize` measured for each layer, and each one's size."""
+    return Report(
+        LayerReport(
+            name,
+            (x.out_features, x.in_features),
+            x.layer.bits,
+            x.layer.activation,
+            x.error,
+            x.layer.nbytes,
+        )
+        for name, x in model.named_modules()
+        if isinstance(x, QuantizedLinear)
+    )
+
+
+def quantize(
+    model: nn.Module,
+    *,
+    bits: int = 8,
+    group: int | None = None,
+    skip: Iterable[str | nn.Module] | str = (),
+    fuse: bool = True,
+) -> nn.Module:
+    """Replace the model's `nn.Linear` and `Conv1D` layers in place, and return it.
+
+    If anything fails, the model is left as it was. A model that is itself one such layer cannot be
+    changed in place, so its replacement is returned.
+
+    Args:
+        bits: 8, or 4, which is lossy. The output head stays at 8.
+        group: As for `lowgemm.Linear`.
+        skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
+            their names, or glob patterns.
+        fuse: Move an activation into the layer before it, where a trace proves that safe.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    check_bits(bits)
+    places = list(model.named_modules(remove_duplicate=False))
+    skipped = _skipped(places, [skip] if isinstance(skip, str | nn.Module) else skip)
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in places:
+        if _is_plain_linear(module) and module not in skipped:
+            names.setdefault(module, []).append(name)
+
+    replacements: dict[str, nn.Module] = {}
+    fused = {}
+    for path, parent in places if fuse else ():
+        own = {name for name, child in parent._modules.items() if len(names.get(child, ())) == 1}  # type: ignore[arg-type]
+        for linear, following, activation in fusion.fusable(parent, own) if own else ():
+            fused[parent._modules[linear]] = activation
+            replacements[f"{path}.{following}".lstrip(".")] = nn.Identity()
+
+    heads, total = _heads(model, names), sum(module.weight.numel() for module in names)
+    with tqdm(
+        total=total,
+        unit=" weights",
+        unit_scale=True,
+        delay=_QUIET_SECONDS,
+        leave=False,
+        disable=None,
+    ) as bar:
+        for module, paths in names.items():
+            options = (8, None) if bits == 4 and module in heads else (bits, group)
+            try:
+                replacements |= dict.fromkeys(
+                    paths, _converted(module, *options, fused.get(module))
+                )
+            except (ValueError, TypeError) as error:
+                raise type(error)(f"in layer {paths[0]!r}, {error}") from error
+            bar.update(module.weight.numel())
+    for path, replacement in replacements.items():
+        if not path:
+            return replacement
+        parent_path, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent_path), name, replacement.train(model.training))
+    return model
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """A subclass with its own `forward`, or a layer with hooks, does more than we could."""
+    plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    return (plain or _is_conv1d(module)) and not fusion.has_hooks(module)
+
+
+def _skipped(
+    places: list[tuple[str, nn.Module]], skip: Iterable[str | nn.Module]
+) -> set[nn.Module]:
+    skipped: set[nn.Module] = set()
+    for wanted in skip:
+        patterns = (wanted, f"*.{wanted}") if isinstance(wanted, str) else ()
+        found = [
+            x
+            for name, x in places
+            if x is wanted or any(fnmatch.fnmatchcase(name, p) for p in patterns)
+        ]
+        if not found:
+            raise ValueError(f"skip={wanted!r} matches no module of the model")
+        skipped.update(inner for module in found for inner in module.modules())
+    return skipped
+
+
+def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module]:
+    """Layers that the model calls its output, that are named as one, or that share an embedding."""
+    tied = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
+    declared = getattr(model, "get_output_embeddings", lambda: None)()
+    return {
+        x
+        for x, paths in names.items()
+        if x is declared or id(x.weight) in tied or paths[0] in _HEAD_NAMES
+    }
+
+
+@torch.no_grad()
+def _converted(
+    module: nn.Module, bits: int, group: int | None, activation: str | None
+) -> QuantizedLinear:
+    stored: torch.Tensor = module.weight  # type: ignore[assignment]
+    offsets: torch.Tensor | None = module.bias  # type: ignore[assignment]
+    if stored.is_meta:
+        raise ValueError("the weight is on the meta device; load the model's weights first")
+    weight = (stored.T if _is_conv1d(module) else stored).float().cpu()
+    bias = None if offsets is None else offsets.float().numpy(force=True)
+    layer = Linear(weight.numpy(force=True), bias, bits=bits, group=group, activation=activation)
+    replacement = QuantizedLinear(
+        layer, dtype=stored.dtype, has_bias=bias is not None, transposed=_is_conv1d(module)
+    )
+
+    probe = torch.from_numpy(
+        np.random.default_rng(0).standard_normal((_PROBE_ROWS, weight.shape[1]), np.float32)
+    )
+    exact = probe @ weight.T
+    replacement.error = float(
+        (replacement.run(probe, bare=True) - exact).norm() / exact.norm().clamp(min=1e-30)
+    )
+    return replacement.to(stored.device)

@@ -1,0 +1,37 @@
+"""Running a layer on a tensor's own memory, and on PyTorch's own threads."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+import torch
+
+from lowgemm.api.linear import Linear
+from lowgemm.cpu.linear.layer import Style, Team
+
+
+def apply(layer: Linear, x: torch.Tensor, style: Style, team: Team) -> torch.Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("x requires grad, but a quantized layer has none; use torch.no_grad()")
+    if not x.is_cpu:
+        raise ValueError(f"x is on {x.device}, but the layer is on the CPU")
+    dtype = x.dtype
+    if dtype is torch.float32 or dtype is torch.float16:
+        return torch.from_numpy(layer._run(x.numpy(force=x.requires_grad), style, team))
+    if dtype is torch.bfloat16:
+        bits = x.detach().view(torch.uint16).numpy()
+        return torch.from_numpy(layer._run(bits, style, team)).view(dtype)
+    if not dtype.is_floating_point:
+        raise TypeError(f"x must hold floats, got type {dtype}; for integers call matmul")
+    return apply(layer, x.float(), style, team).to(dtype)
+
+
+@functools.cache
+def team_of(threads: int) -> Team:
+    """PyTorch's OpenMP workers spin between its operators, and would starve a second pool.
+
+    Where it has no such runtime, lowgemm's own workers stand in, in the same number.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return Team(threads, ctypes.cast(start, ctypes.c_void_p).value or 0 if start else 0)

@@ -1,0 +1,250 @@
+import copy
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import LAYOUTS, placed, python, seeded, values
+
+import lowgemm as lg
+from lowgemm import reference
+from lowgemm.cpu import isa
+from lowgemm.model.stages import ACTIVATIONS
+from lowgemm.model.weights import Weights
+
+STYLES = [{}, {"condition": False}, {"bits": 4}, {"bits": 4, "group": 136}, {"group": 24}]
+every_style = pytest.mark.parametrize("style", STYLES, ids=str)
+
+
+def layer_and_rows(m, n, k, **style):
+    rng = seeded(m, n, k)
+    weight, bias = values(rng, "f4", n, k) + values(rng, "f4", k), values(rng, "f4", n)
+    return lg.Linear(weight, bias, **style), values(rng, "f4", m, k), weight, bias
+
+
+def error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def assert_matches_reference(layer, x, rtol=2e-6):
+    expected = reference.linear(Weights.from_state(layer.state_dict()), x)
+    size = abs(np.nan_to_num(expected)).max(initial=0) + layer.in_features**0.5
+    assert_allclose(layer(x), expected, rtol=0, atol=rtol * size)
+
+
+@every_style
+def test_every_size_against_the_reference(style):
+    rng = seeded(str(style))
+    sizes = [*rng.integers(1, (20, 140, 300), (25, 3)), (1, 1, 1), (400, 70, 1500), (7, 9, 17000)]
+    for m, n, k in [*sizes, (0, 5, 8), (3, 0, 8), (3, 5, 0)]:
+        layer, x, _, _ = layer_and_rows(m, n, k, **style)
+        assert_matches_reference(
+            layer, placed(x, rng.choice(LAYOUTS), rng.choice(["start", "end"]))
+        )
+
+
+@pytest.mark.parametrize("name", [str(each) for each in isa.usable()[1:]])
+def test_other_instruction_sets_load_a_layer_and_give_its_results(name, tmp_path):
+    layers = [layer_and_rows(13, 70, 203, activation="gelu", **style)[:2] for style in STYLES]
+    (tmp_path / "layers").write_bytes(pickle.dumps([(layer, x, layer(x)) for layer, x in layers]))
+    code = """
+        import os, pathlib, pickle
+        for layer, x, y in pickle.loads(pathlib.Path(os.environ["LAYERS"]).read_bytes()):
+            np.testing.assert_allclose(layer(x), y, rtol=0, atol=1e-4 if layer.group else 0)
+        print("same")
+    """
+    assert python(code, LOWGEMM_ISA=name, LAYERS=tmp_path / "layers") == "same"
+
+
+@pytest.mark.parametrize(
+    ("style", "bound"), [({}, 0.012), ({"group": 32}, 0.009), ({"bits": 4}, 0.075)]
+)
+def test_accuracy_on_normal_data(style, bound):
+    x, weight = values(seeded(), "f4", 30, 768), values(seeded(1), "f4", 300, 768)
+    layer = lg.Linear(weight, **style)
+    assert error(layer(x), x @ weight.T) < bound
+    assert error(layer.dequantize(), weight) < bound
+
+
+def test_conditioning_tames_outliers():
+    layer, x, weight, _ = layer_and_rows(30, 200, 512)
+    x[:, 7], weight[:, 7] = 300, weight[:, 7] / 300
+    errors = [error(lg.Linear(weight, condition=c)(x), x @ weight.T) for c in (True, False)]
+    assert errors[0] < 0.02 < 0.2 < errors[1]
+
+
+@every_style
+def test_a_rows_bits_depend_on_nothing_but_that_row(style):
+    layer, x, _, _ = layer_and_rows(402, 150, 333, activation="silu", **style)
+    lg.set_num_threads(1)
+    alone = np.stack([layer(row) for row in x])
+    for threads in (1, 2, 5):
+        lg.set_num_threads(threads)
+        assert_array_equal(layer(x), alone)
+        assert_array_equal(
+            layer(x.reshape(3, 134, 333)[:, 5:12]), alone.reshape(3, 134, 150)[:, 5:12]
+        )
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("style", STYLES[:3], ids=str)
+def test_a_row_that_is_not_finite_is_nan_and_a_zero_row_is_the_bias(activation, style):
+    layer, x, _, bias = layer_and_rows(6, 20, 70, activation=activation, **style)
+    x[0, 69], x[2, 0], x[3, 33], x[4] = np.nan, np.inf, -np.inf, 0
+    result = layer(x)
+    assert np.isnan(result[[0, 2, 3]]).all()
+    assert_allclose(result[4], reference.activate(activation, bias), atol=1e-6)
+    assert_matches_reference(layer, x)
+
+
+def test_rows_and_weights_of_any_magnitude():
+    _, x, weight, _ = layer_and_rows(4, 20, 100)
+    for x_size, w_size in [(1e-30, 1e20), (1e30, 1e-30), (1, 1e30)]:
+        result = lg.Linear(weight * w_size)(x * np.float32(x_size)).astype(float)
+        assert error(result / (x_size * w_size), x @ weight.T) < 0.015
+    for constant in (0, 3):
+        for bits in (4, 8):
+            assert_allclose(
+                lg.Linear(np.full((5, 100), constant), bits=bits)(x).T,
+                [constant * x.sum(1)] * 5,
+                1e-4,
+            )
+
+
+def test_input_types():
+    layer, x, _, _ = layer_and_rows(5, 20, 70)
+    for same in (x.tolist(), x.astype(float), x.astype(">f4")):
+        assert_array_equal(layer(same), layer(x), strict=True)
+    half = x.astype(np.float16)
+    assert_array_equal(layer(half), layer(np.float32(half)).astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"axis": 0},
+        {"axis": 1},
+        {"axis": 0, "symmetric": False},
+        {"group": 16, "symmetric": False},
+    ],
+    ids=str,
+)
+def test_a_quantized_weight_is_used_as_given(bits, signed, options):
+    _, x, weight, _ = layer_and_rows(5, 37, 70)
+    given = lg.quantize(weight, bits=bits, signed=signed, **options)
+    layer = lg.Linear(given)
+    assert_allclose(layer.dequantize(), given.dequantize(), 2e-7)
+    assert_matches_reference(layer, x)
+
+
+@pytest.mark.parametrize(("bits", "share"), [(8, 0.27), (4, 0.16)])
+def test_memory_held_and_memory_used(bits, share):
+    lg.set_num_threads(1)
+    layer, x, weight, _ = layer_and_rows(20_000, 384, 384, bits=bits)
+    assert layer.nbytes <= share * weight.nbytes
+    layer(x)
+    tracemalloc.start()
+    again = copy.deepcopy(layer)
+    assert tracemalloc.get_traced_memory()[0] < 1.1 * layer.nbytes
+    result = again(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak - result.nbytes < x.nbytes / 8
+
+
+@every_style
+def test_round_trips_keep_every_bit(style):
+    layer, x, _, _ = layer_and_rows(5, 37, 203, activation="relu", **style)
+    state = layer.state_dict()
+    for same in (pickle.loads(pickle.dumps(layer)), lg.Linear.from_state_dict(state)):
+        assert_array_equal(same(x), layer(x))
+        assert repr(same) == repr(layer)
+    for name in state:
+        with pytest.raises(ValueError, match="the layer"):
+            lg.Linear.from_state_dict(state | {name: state[name][1:]})
+    with pytest.raises(ValueError, match="reads version 1"):
+        lg.Linear.from_state_dict(state | {"format": state["format"] + 1})
+
+
+def test_format_1_still_opens():
+    stored = np.load(Path(__file__).with_name("linear_format_1.npz"))
+    for bits in "48":
+        state = {key[2:]: stored[key] for key in stored if key[0] == bits}
+        assert_allclose(lg.Linear.from_state_dict(state)(stored["x"]), state["y"], atol=1e-4)
+
+
+W = np.ones((3, 40))
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "message"),
+    [
+        (lambda: lg.Linear(W[0]), ValueError, r"weight must have shape .* \(40,\)"),
+        (lambda: lg.Linear(np.zeros((0, 2**17))), ValueError, "in up to 131008"),
+        (lambda: lg.Linear(W * np.nan), ValueError, "weight must be finite"),
+        (lambda: lg.Linear(W, [1, 2]), ValueError, r"bias must have shape \(3,\)"),
+        (lambda: lg.Linear(W, bits=5), ValueError, "bits must be 8 or 4, got 5"),
+        (lambda: lg.Linear(W, group=20), ValueError, "multiple of 8, got 20"),
+        (lambda: lg.Linear(W, activation="tanh"), ValueError, "activation"),
+        (lambda: lg.Linear(lg.quantize(W), bits=4), ValueError, "disagree"),
+        (lambda: lg.Linear(W)(np.ones(39)), ValueError, r"x must have shape \(\.\.\., 40\)"),
+        (lambda: lg.Linear(W)(np.ones(40, np.uint16)), TypeError, "x must hold floats"),
+        (lambda: lg.quantize([1, np.inf]), ValueError, "x must be finite, got inf"),
+        (lambda: lg.quantize(W, axis=2), ValueError, "axis"),
+        (lambda: lg.quantize(W, group=0), ValueError, "group=0"),
+    ],
+)
+def test_bad_arguments(make, kind, message):
+    with pytest.raises(kind, match=message):
+        make()
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("signed", [True, False])
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({}, ()),
+        ({"axis": 0}, (6, 1)),
+        ({"axis": -1}, (1, 50)),
+        ({"group": 16}, (6, 4)),
+        ({"axis": 1, "group": 4}, (2, 50)),
+    ],
+)
+def test_quantize_is_within_half_a_step(bits, signed, symmetric, options, shape):
+    x = values(seeded(), "f4", 6, 50) + 1
+    x[1], x[2], x[3] = 0, -2.5, 1e-42
+    q = lg.quantize(x, bits=bits, signed=signed, symmetric=symmetric, **options)
+    assert (q.values.dtype, q.scale.shape, q.zero.shape) == (
+        np.int8 if signed else np.uint8,
+        shape,
+        shape,
+    )
+    assert np.ptp(q.values.astype(int)) in range(2 ** (bits - 1), 2**bits)
+    assert (abs(q.dequantize() - x) <= 0.5001 * q.spread(q.scale)).all()
+    assert not q.dequantize()[1].any()
+
+
+def test_quantize_on_constant_empty_and_extreme_data():
+    for symmetric in (True, False):
+        for x in (
+            np.zeros(4),
+            np.full(4, -7.5),
+            np.float32(3),
+            np.zeros((0, 3)),
+            np.float32([3e38, -3e38]),
+        ):
+            q = lg.quantize(x, symmetric=symmetric)
+            assert_allclose(q.dequantize(), x, 5e-3)
+            assert (q.scale > 0).all()
+
+
+def test_the_worked_example_of_dynamic_quantization():
+    q = lg.quantize([-1, 0, 0.5, 3], signed=False, symmetric=False)
+    assert (q.scale, q.zero, q.values.tolist()) == (np.float32(4 / 255), 64, [0, 64, 96, 255])
