@@ -47,7 +47,7 @@ def test_every_size_against_the_reference(style):
 
 @pytest.mark.parametrize("name", [str(each) for each in isa.usable()[1:]])
 def test_other_instruction_sets_load_a_layer_and_give_its_results(name, tmp_path):
-    layers = [layer_and_rows(13, 70, 203, activation="gelu", **style)[:2] for style in STYLES]
+    layers = [layer_and_rows(13, 70, 203, activation="relu", **style)[:2] for style in STYLES]
     (tmp_path / "layers").write_bytes(pickle.dumps([(layer, x, layer(x)) for layer, x in layers]))
     code = """
         import os, pathlib, pickle

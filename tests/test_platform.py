@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from support import ONLY_ISA, seeded, values
 
 import lowgemm as lg
@@ -10,6 +10,7 @@ from lowgemm import reference
 from lowgemm.cli.main import main
 from lowgemm.compat.megdnn import GemmS8_8x12
 from lowgemm.cpu import isa
+from lowgemm.model.weights import Weights
 from lowgemm.selection import registry
 
 pytestmark = pytest.mark.skipif(not ONLY_ISA, reason="runs under .ci/emulate")
@@ -45,6 +46,14 @@ def test_megengines_strategy_runs_on_the_tuned_tile():
     assert kernel.name == f"{ONLY_ISA}_int8_tiled"
     if ONLY_ISA == "dotprod":
         assert (kernel.dot.rows, kernel.dot.columns, kernel.dot.group) == (8, 12, 4)
+
+
+@pytest.mark.parametrize("style", [{}, {"bits": 4}, {"group": 24}], ids=str)
+def test_linear(style):
+    x, weight = values(seeded(), "f4", 13, 203), values(seeded(1), "f4", 70, 203)
+    layer = lg.Linear(weight, activation="gelu", **style)
+    expected = reference.linear(Weights.from_state(layer.state_dict()), x)
+    assert_allclose(layer(x), expected, rtol=0, atol=1e-4)
 
 
 def test_verify():

@@ -143,13 +143,12 @@ def test_dequantize_is_exact_without_a_smooth_activation(kernel, dtype, activati
 
 @every_isa
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_activations_meet_their_tolerance_with_the_same_bits_everywhere(kernel, activation):
+def test_activations_meet_their_tolerance(kernel, activation):
     sums = np.append(np.arange(-40_000, 40_000), sums_of_every_size(seeded(), 2000))[None]
     for scale in (1 / 4000, 1e20):
         stage = lg.Dequantize(scale, activation=activation)
         actual = through(stage, sums, kernel)
         assert_allclose(actual, reference.apply(stage, sums), rtol=1e-6, atol=1e-6)
-        assert_array_equal(actual, through(stage, sums))
 
 
 @every_isa

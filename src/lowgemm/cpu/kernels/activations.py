@@ -1,4 +1,4 @@
-"""Activation functions in plain float32 arithmetic, which gives the same bits on every CPU."""
+"""Activation functions in float32. The smooth ones are within 1e-6 * (1 + |result|)."""
 
 from __future__ import annotations
 
@@ -9,13 +9,20 @@ import numpy as np
 
 from lowgemm.cpu.codegen.values import F32, I32, Value
 
-# Abramowitz and Stegun 7.1.26: erfc(x) = t * p(t) * exp(-x * x) to 1.5e-7, t = 1 / (1 + c * x).
-_ERFC_C = 0.3275911
-_ERFC_P = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-
-_EXP_P = [1 / math.factorial(n) for n in range(7)]  # good to 1.3e-7 within log(2) / 2 of zero
-_EXP_FLOOR = -87.0  # keeps the result a normal float32
-_LN2_HEAD = 0.693359375  # has so few bits that its multiples are exact
+# Minimax fits, lowest power first. 2**x on [-1/2, 1/2], to a relative 8e-8:
+_EXP2 = (1.00000007, 0.693146967, 0.240221194, 0.0555071331, 0.00967555769, 0.00132765108)
+# log2 of the normal distribution's tail on [0, 6], weighted so that x * tail is good to 1e-7:
+_LOG2_TAIL = (
+    -0.9999991,
+    -1.1511449,
+    -0.45893495,
+    -0.0532049539,
+    0.00795369429,
+    -0.00073229836,
+    2.90399954e-05,
+)
+_TAIL_END = 6.0
+_LEAST_POWER = -125.0  # keeps a result a normal float32
 
 
 def round_to_integer(x: Value) -> Value:
@@ -32,38 +39,32 @@ def round_to_integer(x: Value) -> Value:
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
+        result = result.intrinsic("fmuladd", x, x.like(coefficient))
     return result
 
 
-def _exp(x: Value) -> Value:
-    """For x <= 0. Results under about 1e-38 are zero."""
-    clamped = x.max(_EXP_FLOOR)
-    power = round_to_integer(clamped * math.log2(math.e))
-    real = power.to(F32)
-    rest = clamped - real * _LN2_HEAD - real * (math.log(2) - _LN2_HEAD)
-    scaled = _polynomial(rest, _EXP_P).view(I32) + (power << 23)
-    return (x < _EXP_FLOOR).select(0, scaled.view(F32))
-
-
-def _gate(x: Value, tail: Value) -> Value:
-    """x * cdf(x) for a symmetric distribution, given cdf(-|x|)."""
-    return x * (x < 0).select(tail, -tail + 1)
-
-
-def _logistic_tail(x: Value) -> Value:
-    small = _exp(-abs(x))
-    return small / (small + 1)
+def _exp2(x: Value) -> Value:
+    """For x from `_LEAST_POWER` to 0."""
+    power = round_to_integer(x)
+    return (_polynomial(x - power.to(F32), _EXP2).view(I32) + (power << 23)).view(F32)
 
 
 def _gelu(x: Value) -> Value:
-    t = x.like(1) / (abs(x) * (_ERFC_C / math.sqrt(2)) + 1)
-    return _gate(x, t * _polynomial(t, [p / 2 for p in _ERFC_P]) * _exp(x * x * -0.5))
+    distance = abs(x).min(_TAIL_END)
+    return x.max(0) - distance * _exp2(_polynomial(distance, _LOG2_TAIL))
+
+
+def _logistic_gate(x: Value, slope: Callable[[Value], Value]) -> Value:
+    """x / (1 + 2**(-x * slope(|x|))), for a slope of at least 1."""
+    distance = abs(x).min(-_LEAST_POWER)
+    small = _exp2((-distance * slope(distance)).max(_LEAST_POWER))
+    return x.max(0) - distance * small / (small + 1)
 
 
 def _gelu_tanh(x: Value) -> Value:
     # (1 + tanh(u)) / 2 is the logistic function of 2u.
-    return _gate(x, _logistic_tail((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi)))
+    linear = math.sqrt(8 / math.pi) * math.log2(math.e)
+    return _logistic_gate(x, lambda t: _polynomial(t * t, (linear, 0.044715 * linear)))
 
 
 ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -71,5 +72,5 @@ ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
     "relu6": lambda x: x.max(0).min(6),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "silu": lambda x: _gate(x, _logistic_tail(x)),
+    "silu": lambda x: _logistic_gate(x, lambda t: t.like(math.log2(math.e))),
 }

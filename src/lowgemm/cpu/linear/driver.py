@@ -44,7 +44,7 @@ class Finish(Routine):
     ) -> None:
         terms, scales, biases, out, out_stride = args
         lanes = self.target.vector_bytes // F32.itemsize
-        for span in f.spans(columns, [2 * lanes], tail=lanes):
+        for span in f.spans(columns, [4 * lanes, 2 * lanes], tail=lanes):
             offset = span.start * F32.itemsize
             scale, bias = (f.load(x + offset, F32, span.width) for x in (scales, biases))
             with f.loop(0, rows) as row:

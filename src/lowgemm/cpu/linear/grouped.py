@@ -7,6 +7,7 @@ column, then a zero point for each. At 4 bits a byte holds two steps, the first 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,8 +25,7 @@ from lowgemm.model.weights import GROUP_UNIT, zero_steps
 _VECTORS = 2
 
 
-@dataclass(frozen=True)
-class GroupedLayout:
+class GroupedLayout(NamedTuple):
     dot: Dot
     bits: int
     scale_type: DType

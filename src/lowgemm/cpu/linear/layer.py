@@ -200,4 +200,6 @@ def _schedule(
         row_weight=16,
     )
     steps = dot.step_cycles(max(m, 1), -(-n // dot.lanes)) * (1.4 if layout else 1)
-    return schedule, 500 + steps * -(-k // dot.group) + 0.5 * m * k + 0.2 * m * n
+    # A model's weights seldom stay in cache between calls, and memory gives about 10 bytes a cycle.
+    streaming = n * k * (layout.bits if layout else 8) / 80
+    return schedule, 500 + max(steps * -(-k // dot.group), streaming) + 0.5 * m * k + 0.2 * m * n

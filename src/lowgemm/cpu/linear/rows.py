@@ -1,7 +1,7 @@
 """Conditioning and quantizing rows of the input, each from its own values alone.
 
-The vectors here have the same lanes on every CPU and nothing inexact is fused, so neither does
-the result depend on the CPU. `reference.quantize_rows` defines it.
+The vectors here have the same lanes on every CPU and nothing inexact is fused, so the result
+does not depend on the CPU. `reference.quantize_rows` defines it.
 """
 
 from __future__ import annotations
@@ -104,11 +104,14 @@ class QuantizeRows(Routine):
 def _hadamard(f: Function, block: Value, span: Span) -> Value:
     lanes = range(HADAMARD)
     for distance in (1 << bit for bit in range(6)):
-        # x0 x1 -> x0 + x1, x0 - x1. Multiplying by 1 or -1 is exact, so fusing changes nothing.
-        signs = f.constant([-1.0 if lane & distance else 1.0 for lane in lanes], F32)
-        mixed = block.intrinsic(
-            "fmuladd", signs, block.shuffle([lane ^ distance for lane in lanes])
-        )
+        # x0 x1 -> x0 + x1, x0 - x1
+        if distance < _LANES:  # multiplying by 1 or -1 is exact, so fusing changes nothing
+            signs = f.constant([-1.0 if lane & distance else 1.0 for lane in lanes], F32)
+            mixed = block.intrinsic("fmuladd", signs, block.shuffle([x ^ distance for x in lanes]))
+        else:
+            parts = shuffles.split(block, distance)
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            mixed = shuffles.concat([z for x, y in pairs for z in (x + y, x - y)])
         if span.count is not None:  # smaller blocks come last, and stop at their own size
             reach = (span.count & -2 * distance).to(I32)
             mixed = (f.constant(lanes, I32) < reach).select(mixed, block)
