@@ -148,7 +148,7 @@ def test_a_bad_workspace_is_refused():
 def test_tuning_follows_the_clock_and_is_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("LOWGEMM_CACHE_DIR", str(tmp_path))
     measure, out = tuning.measure, np.zeros_like(PRODUCT)
-    monkeypatch.setattr(tuning, "measure", lambda calls: [*measure(calls, 1)[:-1], 1e-9])
+    monkeypatch.setattr(tuning, "measure", lambda calls, clock: [*measure(calls, 1)[:-1], 1e-9])
     plan = lg.plan(A, B, out=out, accumulate=True, tune=True)
     assert not out.any()
     assert plan.kernel is [c for c in plan.candidates if c.seconds][-1].kernel

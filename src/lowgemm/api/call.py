@@ -151,7 +151,7 @@ def _check_stage(call: Call, shape: Shape) -> None:
         raise ValueError(f"Blend with beta={stage.beta} needs out= to scale")
     for name, values in stage.parameters.items():
         _check_broadcast(
-            f"{type(stage).__name__}'s {name}", values.shape, "the result's shape", shape
+            f"{type(stage).__name__}'s {name}", tuple(values.shape), "the result's shape", shape
         )
 
 

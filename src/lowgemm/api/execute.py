@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import operator
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,24 @@ from lowgemm.api.call import Call
 from lowgemm.api.run import Context, consider, run
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.runtime import entry
+from lowgemm.model import devices, forking
 from lowgemm.model.numbers import Range
-from lowgemm.model.problem import BFLOAT16, Array
+from lowgemm.model.problem import BFLOAT16
 from lowgemm.model.stages import Dequantize
 
 
-def as_workspace(buffer: Any) -> Array:
+def uses_gpu(call: Call) -> bool:
+    return any(map(devices.on_gpu, call[:6]))
+
+
+def gpu_path() -> ModuleType:
+    with forking.lock:
+        return importlib.import_module("lowgemm.api.gpu")
+
+
+def as_workspace(buffer: Any) -> Any:
+    if devices.on_gpu(buffer):
+        return gpu_path().as_workspace(buffer)
     try:
         if not isinstance(buffer, np.ndarray) and hasattr(buffer, "__dlpack__"):
             buffer = np.from_dlpack(buffer)
@@ -33,7 +47,11 @@ def as_workspace(buffer: Any) -> Array:
 
 def dispatch(call: Call, context: Context) -> Any:
     """What `matmul` does, for callers with a context of their own."""
+    if uses_gpu(call):
+        return gpu_path().multiply(call, context)
     if context.workspace is not None:
+        if not isinstance(context.workspace, np.ndarray):
+            raise ValueError("workspace is on a GPU, but the operands are on the host")
         for name, x in zip(call._fields[:6], call, strict=False):
             if hasattr(x, "__dlpack__") and np.may_share_memory(context.workspace, x):
                 raise ValueError(f"workspace overlaps {name}")
@@ -42,6 +60,8 @@ def dispatch(call: Call, context: Context) -> Any:
 
 
 def multiply(given: Call, context: Context) -> Any:
+    if uses_gpu(given):
+        return gpu_path().multiply(given, context)
     torch = sys.modules.get("torch")
     from_torch = torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor))
     in_bfloat16 = isinstance(given.output, Dequantize) and given.output.dtype == BFLOAT16
@@ -72,6 +92,8 @@ def _compute(call: Call, context: Context) -> Any:
     """The result, which is `call.out` itself only if that could be written in place."""
     if math.prod(call.shape) * call.result_type.itemsize > sys.maxsize:
         raise MemoryError(f"a result of shape {call.shape} is larger than any address space")
+    if call.output and any(map(devices.on_gpu, call.output.parameters.values())):
+        raise ValueError("the stage's parameters are on a GPU, but the operands are on the host")
     choice, depth = consider(call), call.a.shape[-1]
     if isinstance(choice.kernel, CpuKernel) and (
         depth <= choice.safe_depth()

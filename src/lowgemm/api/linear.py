@@ -12,6 +12,7 @@ import numpy.typing as npt
 from lowgemm.api import conditioning
 from lowgemm.cpu.linear.layer import PreparedLayer, Style, Team, launches
 from lowgemm.cpu.runtime import entry
+from lowgemm.model import devices, forking
 from lowgemm.model.numbers import as_array, count, finite_floats, one_of
 from lowgemm.model.problem import BFLOAT16, MAX_DIMENSIONS, Array
 from lowgemm.model.quantized import Quantized, check_bits
@@ -75,6 +76,7 @@ class Linear:
 
     def _set(self, weights: Weights) -> None:
         self._layer = layer = PreparedLayer(weights)
+        self._on_devices: dict[Any, Any] = {}
         self._launches = launches(layer.style, Team())
         self._arguments = (layer.operand, None, 0, 0, layer.vectors, None, *entry.DEFAULT_OPTIONS)
         self.out_features, self.in_features = layer.shape
@@ -90,6 +92,8 @@ class Linear:
             result = entry.enter(self._launches, None, x, *self._arguments)
             if result is not None:
                 return result
+        if devices.is_cupy(x):
+            return self._on_gpu(x, self._layer.style)
         torch = sys.modules.get("torch")
         if torch and isinstance(x, torch.Tensor):
             from lowgemm.torch.tensors import apply
@@ -106,11 +110,26 @@ class Linear:
 
     def _run(self, x: Array, style: Style, team: Team) -> Array:
         assert x.dtype in (_FLOAT32, _FLOAT16, BFLOAT16)
-        if x.shape[-1:] != (self.in_features,) or x.ndim > MAX_DIMENSIONS:
-            raise ValueError(
-                f"x must have shape (..., {self.in_features}), in at most {MAX_DIMENSIONS} dimensions; got {x.shape}"
-            )
+        self._check_shape(x.shape)
         return self._layer.run(x, style, team)
+
+    def _on_gpu(self, x: Any, style: Style) -> Any:
+        with forking.lock:
+            from lowgemm.api.gpu_linear import DeviceLayer
+            from lowgemm.cuda import interop
+
+        self._check_shape(tuple(x.shape))
+        device = interop.device_of(x)
+        if device not in self._on_devices:
+            self._on_devices[device] = DeviceLayer(self._layer.weights(), device)
+        return self._on_devices[device](x, style.biased, style.activation)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape[-1:] != (self.in_features,) or len(shape) > MAX_DIMENSIONS:
+            raise ValueError(
+                f"x must have shape (..., {self.in_features}), "
+                f"in at most {MAX_DIMENSIONS} dimensions; got {shape}"
+            )
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -72,14 +73,20 @@ def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: A
     if unknown := options.keys() - Call._fields:
         raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
     given = Call(a, b, **options)
+    if execute.uses_gpu(given):
+        problem, candidates = execute.gpu_path().consider(given)[:2]
+        return Plan(given, problem, _tuned(given, problem, candidates) if tune else candidates)
     call = given.converted().checked()
     _, (_, problem, _), candidates = consider(call)
-    if tune:
-        out = None if call.out is None else call.out.copy("K")
-        trial = call._replace(out=out, overflow="wrap")
+    return Plan(given, problem, _tuned(call, problem, candidates) if tune else candidates)
 
-        def runner(candidate: Candidate) -> Callable[[], object]:
-            return functools.partial(Plan(trial, problem, (candidate,)), call.a, call.b)
 
-        candidates = tuning.timed(candidates, problem, runner)
-    return Plan(given, problem, candidates)
+def _tuned(
+    call: Call, problem: Problem, candidates: tuple[Candidate, ...]
+) -> tuple[Candidate, ...]:
+    trial = call._replace(out=copy.deepcopy(call.out), overflow="wrap")
+
+    def runner(candidate: Candidate) -> Callable[[], object]:
+        return functools.partial(Plan(trial, problem, (candidate,)), call.a, call.b)
+
+    return tuning.timed(candidates, problem, runner)

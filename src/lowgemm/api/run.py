@@ -24,7 +24,7 @@ class Context(NamedTuple):
     """Where a caller's launches are remembered, and the scratch that it supplies."""
 
     launches: dict[Any, Any]
-    workspace: Array | None = None
+    workspace: Any = None  # flat bytes, where the operands are
     max_threads: int | None = None
 
 
@@ -87,6 +87,12 @@ def check_workspace(workspace: Array | None, needed: int) -> None:
         raise ValueError(f"workspace has {workspace.nbytes} bytes, but this call needs {needed}")
 
 
+def remember(context: Context, key: Any, launch: Any) -> None:
+    if len(context.launches) >= _MAX_REMEMBERED:
+        context.launches.clear()
+    context.launches[key] = launch
+
+
 def run(choice: Choice, context: Context) -> Any:
     """The result in two's complement, which is exact wherever it fits."""
     call, (key, problem, _), kernel = choice.call, choice.description, choice.kernel
@@ -103,9 +109,7 @@ def run(choice: Choice, context: Context) -> Any:
     depth = min(choice.safe_depth(), kernel.max_depth(problem))
     compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
     if depth >= 0 and registry.holds_for_size_class(call.kernel):
-        if len(context.launches) >= _MAX_REMEMBERED:
-            context.launches.clear()
-        context.launches[key] = compiled
+        remember(context, key, compiled)
     result = entry.enter(compiled, context.workspace, *call)
     if result is None:  # `out` overlaps an input, or itself
         return run(

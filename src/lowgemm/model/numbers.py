@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.model import devices
 from lowgemm.model.problem import Array, DType
 
 Choice = TypeVar("Choice")
@@ -87,7 +88,7 @@ def as_array(name: str, values: Any) -> Array:
 
 def integers(name: str, values: Any) -> Array:
     """Whole numbers as an integer array, or as one of Python ints where they pass 64 bits."""
-    array = as_array(name, values)
+    array = as_array(name, devices.to_host(values))
     if array.dtype.kind in "iu":
         return array
     if array.dtype.kind == "b":
@@ -106,6 +107,7 @@ def integers(name: str, values: Any) -> Array:
 
 def finite_floats(name: str, values: Any) -> Array:
     """Finite numbers, copied only if they are not float32 or float64 already."""
+    values = devices.to_host(values)
     is_tensor = hasattr(values, "detach") and values.is_floating_point()
     if is_tensor:  # NumPy cannot read one that is a parameter, or bfloat16
         values = values.detach() if values.element_size() > 2 else values.detach().float()

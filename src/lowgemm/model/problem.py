@@ -82,6 +82,7 @@ class Problem:
     stage_parameters: tuple[Layout, ...] = ()
     packed: bool = False
     accumulate: bool = False
+    device: str = "cpu"
 
     @property
     def sum_type(self) -> DType:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.model import devices
 from lowgemm.model.numbers import as_dtype, integers, one_of, reals
 from lowgemm.model.problem import BFLOAT16, Array, DType, StageKind
 
@@ -45,7 +46,9 @@ class Frozen:
         return f"{type(self).__name__}({', '.join(f'{name}={x!r}' for name, x in shown.items())})"
 
 
-def _own(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Array:
+def _own(values: Any, dtype: npt.DTypeLike) -> Any:
+    if devices.on_gpu(values):
+        return values
     copy = np.array(values, dtype, order="C")
     copy.flags.writeable = False
     return copy
@@ -57,6 +60,15 @@ def _int32(name: str, values: npt.ArrayLike, low: int = -(2**31), high: int = 2*
     if outside.size:
         raise ValueError(f"{name} must lie in {low}..{high}, got {outside.flat[0]}")
     return _own(whole, np.int32)
+
+
+def _scales(name: str, values: Any) -> Any:
+    """float32. Those on a GPU are copied there and not checked, which would mean waiting for it."""
+    if devices.is_cupy(values):
+        return values.astype(np.float32)
+    if devices.on_gpu(values):
+        return values.detach().float().clone()
+    return _float32(name, reals(name, values))
 
 
 def _float32(name: str, values: Array) -> Array:
@@ -210,9 +222,8 @@ class Dequantize(Stage):
     ) -> None:
         in_bfloat16 = str(dtype) in ("bfloat16", "torch.bfloat16")
         optional = {"row_scale": row_scale, "bias": bias}
-        arrays = {"scale": _float32("scale", reals("scale", scale))} | {
-            name: None if x is None else _float32(name, reals(name, x))
-            for name, x in optional.items()
+        arrays = {"scale": _scales("scale", scale)} | {
+            name: None if x is None else _scales(name, x) for name, x in optional.items()
         }
         self._set(
             **arrays,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import math
+import sys
 from typing import Any
 
 from lowgemm.cpu import catalog
@@ -19,7 +22,15 @@ _registered: dict[str, Kernel] = {}
 
 def kernels() -> tuple[Kernel, ...]:
     """The kernels that this machine can run, in the order that settles ties."""
-    return (*_registered.values(), *catalog.kernels())
+    torch = sys.modules.get("torch")  # without it, no array can be on a GPU
+    has_gpu = torch and torch.cuda.is_available() and importlib.util.find_spec("triton")
+    return (*_registered.values(), *catalog.kernels(), *(_gpu_kernels() if has_gpu else ()))
+
+
+def _gpu_kernels() -> tuple[Kernel, ...]:
+    from lowgemm.cuda.tilings import KERNELS
+
+    return KERNELS
 
 
 def register(kernel: Kernel) -> None:
@@ -53,9 +64,14 @@ def checked(choice: Any) -> Choice:
 
 def candidates(problem: Problem, choice: Choice) -> tuple[Candidate, ...]:
     """A forced kernel is judged like any other; it merely has no rivals."""
+    on_gpu = problem.device != "cpu"
     if isinstance(choice, Kernel):
+        if on_gpu and Attribute.BUILT_IN not in choice.attributes:
+            return (Candidate(choice, False, "needs operands in host memory", math.inf),)
         return rule.judge([choice], problem, Select())
     select = choice if isinstance(choice, Select) else Select(name=choice or "")
+    if on_gpu:
+        return rule.judge(_gpu_kernels(), problem, select)
     own = rule.judge(tuple(_registered.values()), problem, select)
     return own + _built_in(problem.rounded(), select)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import time
@@ -31,24 +32,37 @@ def timed(
         if c.cost <= _HOPELESS * least or Attribute.BUILT_IN not in c.kernel.attributes
     ]
     names = [candidate.name for candidate in rivals]
-    description = repr(("times", compiler.host_cpu(), pool.get_limit(), problem.rounded(), names))
+    machine: object = (compiler.host_cpu(), pool.get_limit())
+    clock: Callable[[], float] = time.perf_counter
+    if problem.device != "cpu":
+        from lowgemm.cuda import tilings
+
+        machine, clock = (
+            tilings.card(problem.device),
+            functools.partial(tilings.time_when_idle, problem.device),
+        )
+    description = repr(("times", machine, problem.rounded(), names))
     if stored := cache.read(description):
         seconds = json.loads(stored)
     else:
-        seconds = measure([runner(candidate) for candidate in rivals])
+        seconds = measure([runner(candidate) for candidate in rivals], clock=clock)
         cache.write(description, json.dumps(seconds).encode())
     by_name = dict(zip(names, seconds, strict=True))
     return tuple(c._replace(seconds=by_name.get(c.name)) for c in candidates)
 
 
-def measure(calls: list[Callable[[], object]], rounds: int = _ROUNDS) -> list[float]:
+def measure(
+    calls: list[Callable[[], object]],
+    rounds: int = _ROUNDS,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Each call's best time. They take turns, so that a noisy moment hits all alike."""
 
     def burst(call: Callable[[], object], repeats: int) -> float:
-        start = time.perf_counter()
+        start = clock()
         for _ in range(repeats):
             call()
-        return max(time.perf_counter() - start, 1e-9) / repeats
+        return max(clock() - start, 1e-9) / repeats
 
     for call in calls:
         call()  # compiles

@@ -173,6 +173,8 @@ def _converted(
     offsets: torch.Tensor | None = module.bias  # type: ignore[assignment]
     if stored.is_meta:
         raise ValueError("the weight is on the meta device; load the model's weights first")
+    if stored.is_cuda and (bits, group) != (8, None):
+        raise ValueError(f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}")
     weight = (stored.T if _is_conv1d(module) else stored).float().cpu()
     bias = None if offsets is None else offsets.float().numpy(force=True)
     layer = Linear(weight.numpy(force=True), bias, bits=bits, group=group, activation=activation)

@@ -9,13 +9,17 @@ import torch
 
 from lowgemm.api.linear import Linear
 from lowgemm.cpu.linear.layer import Style, Team
+from lowgemm.model import devices
 
 
 def apply(layer: Linear, x: torch.Tensor, style: Style, team: Team) -> torch.Tensor:
     if x.requires_grad and torch.is_grad_enabled():
         raise ValueError("x requires grad, but a quantized layer has none; use torch.no_grad()")
+    if devices.on_gpu(x):
+        result: torch.Tensor = layer._on_gpu(x, style)
+        return result
     if not x.is_cpu:
-        raise ValueError(f"x is on {x.device}, but the layer is on the CPU")
+        raise ValueError(f"x is on {x.device}, but a layer runs on the CPU or a CUDA device")
     dtype = x.dtype
     if dtype is torch.float32 or dtype is torch.float16:
         return torch.from_numpy(layer._run(x.numpy(force=x.requires_grad), style, team))

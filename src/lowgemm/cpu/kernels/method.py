@@ -44,6 +44,8 @@ class CpuKernel(Kernel, abc.ABC):
     def schedule(self, problem: Problem) -> Schedule: ...
 
     def refusal(self, problem: Problem) -> str | None:
+        if problem.device != "cpu":
+            return "needs operands in host memory"
         for dtype in problem.factors:
             if dtype not in self.dot.takes:
                 return f"does not multiply {dtype}"

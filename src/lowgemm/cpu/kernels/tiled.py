@@ -179,7 +179,11 @@ class Tiled(CpuKernel):
             panels=0 if problem.packed else depth * columns * b_size,
             sums=bool(driver.epilogue),
         )
-        return Schedule(driver, scratch, rows, columns, dot.rows, dot.columns, depth, band, 4)
+        # Within one slab, a thread packs B once for all its rows, so short tasks cost nothing.
+        sharing = (16, 8) if problem.k <= depth and problem.m > 512 else (4, 1)
+        return Schedule(
+            driver, scratch, rows, columns, dot.rows, dot.columns, depth, band, *sharing
+        )
 
     def _driver(self, problem: Problem) -> TiledDriver:
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)

@@ -45,7 +45,9 @@ def divide(f: Function, job: Ref) -> None:
         )
         with f.repeat() as leave_if:
             tasks = outer * items * rows * columns
-            leave_if((tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= threads * 8))
+            leave_if(
+                (tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= wanted.max(threads * 8))
+            )
             more_rows, more_columns = rows < row_units, columns < column_units
             leave_if(~(more_rows | more_columns))
             # Halve the longer side, as each cut reads the other operand once more. Columns come in

@@ -1,0 +1,66 @@
+"""Torch tensors and CuPy arrays, as torch tensors on the caller's device and stream."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowgemm.model import devices
+from lowgemm.model.numbers import as_dtype
+from lowgemm.model.problem import BFLOAT16, Array, DType
+
+
+def as_tensor(array: Any) -> Any:
+    """Torch has no negative strides, so a CuPy view with any is first copied, on its device."""
+    if not devices.is_cupy(array):
+        return array
+    return torch.from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
+def like(model: Any, tensor: torch.Tensor) -> Any:
+    """A result of the same kind as an input."""
+    return sys.modules["cupy"].from_dlpack(tensor) if devices.is_cupy(model) else tensor
+
+
+def device_of(array: Any) -> torch.device:
+    device: torch.device = (
+        torch.device("cuda", array.device.id) if devices.is_cupy(array) else array.device
+    )
+    return device
+
+
+def name_of(device: torch.device) -> str:
+    return f"cuda:{device.index or 0}"
+
+
+@contextlib.contextmanager
+def callers_stream(array: Any) -> Iterator[None]:
+    """Triton launches on torch's current device and stream, so those are made the array's own."""
+    device = device_of(array)
+    if devices.is_cupy(array):
+        stream = sys.modules["cupy"].cuda.get_current_stream(device.index).ptr
+        own = (
+            torch.cuda.ExternalStream(stream, device)
+            if stream
+            else torch.cuda.default_stream(device)
+        )
+        with torch.cuda.device(device), torch.cuda.stream(own):
+            yield
+    else:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            yield
+
+
+def numpy_type(dtype: torch.dtype) -> DType:
+    return BFLOAT16 if dtype == torch.bfloat16 else as_dtype("a tensor's type", dtype)
+
+
+def stand_in(tensor: torch.Tensor) -> Array:
+    """A writable host array of that shape and type, in one element's memory, to check arguments on."""
+    dtype = numpy_type(tensor.dtype)
+    return np.ndarray(tuple(tensor.shape), dtype, bytearray(dtype.itemsize), 0, (0,) * tensor.ndim)

@@ -1,0 +1,70 @@
+"""A linear layer's conditioning and row quantization, as `reference.quantize_rows` defines them."""
+
+import triton
+import triton.language as tl
+
+from lowgemm.model import weights
+
+_STAGES = tl.constexpr(weights.HADAMARD.bit_length() - 1)
+_LEAST_RANGE = tl.constexpr(weights.LEAST_ROW_RANGE)
+
+
+@triton.jit
+def _butterflies(block, ks, depth, distance: tl.constexpr, BK: tl.constexpr):
+    low, high = tl.split(
+        tl.permute(tl.reshape(block, (BK // (2 * distance), 2, distance)), (0, 2, 1))
+    )
+    mixed = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), (BK,))
+    # Smaller blocks come last, and stop at their own size.
+    return tl.where(ks < depth - depth % (2 * distance), mixed, block)
+
+
+@triton.jit
+def _conditioned(row, across, balance, ks, depth, rotated: tl.constexpr, BK: tl.constexpr):
+    values = tl.load(row + ks.to(tl.int64) * across, ks < depth, 0).to(tl.float32)
+    block = values * tl.load(balance + ks, ks < depth, 0)
+    if rotated:
+        for bit in tl.static_range(_STAGES):
+            block = _butterflies(block, ks, depth, 1 << bit, BK)
+    return values, block
+
+
+@triton.jit
+def quantize_rows(
+    x,
+    down,
+    across,
+    depth,
+    balance,
+    mean,
+    to,
+    to_stride,
+    scales,
+    shifts,
+    rotated: tl.constexpr,
+    BK: tl.constexpr,
+):
+    """One program for each row. It conditions the row twice, which costs less than storing it."""
+    number = tl.program_id(0).to(tl.int64)
+    row = x + number * down
+    # Compared as integers, a NaN is greater than any number.
+    largest, shift = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
+    for step in range(tl.cdiv(depth, BK)):
+        ks = step * BK + tl.arange(0, BK)
+        values, block = _conditioned(row, across, balance, ks, depth, rotated, BK)
+        largest = tl.maximum(largest, block.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        shift += values * tl.load(mean + ks, ks < depth, 0)
+    bits = tl.max(largest, 0)
+    scale = tl.div_rn(
+        tl.maximum(bits.to(tl.float32, bitcast=True), tl.full((), _LEAST_RANGE, tl.float32)), 127.0
+    )
+    tl.store(scales + number, tl.where(bits < 0x7F800000, scale, float("nan")))
+    tl.store(shifts + number, tl.sum(shift, 0))
+    inverse = tl.div_rn(1.0, scale)
+    for step in range(tl.cdiv(depth, BK)):
+        ks = step * BK + tl.arange(0, BK)
+        _, block = _conditioned(row, across, balance, ks, depth, rotated, BK)
+        whole = (block * inverse + 12582912.0).to(
+            tl.int32, bitcast=True
+        )  # rounds into the low bits
+        tl.store(to + number * to_stride + ks, whole.to(tl.int8), ks < depth)

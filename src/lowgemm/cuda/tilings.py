@@ -1,0 +1,143 @@
+"""The GPU's kernels: one for each tiling, with a cost model so that no first call has to tune."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from typing import NamedTuple
+
+import torch
+
+from lowgemm.model.kernel import Attribute, Kernel
+from lowgemm.model.problem import Problem, Step
+
+_EXACT_DEPTH = 1 << 16  # of one split: 128 * 128 times this fits int32
+_LEAST_SPLIT = 512  # a shallower one spends its time on the partial sums
+_WORTH_PREPARING = 64  # lines of the other operand, from which a copy pays
+ALIGNMENT = 16  # that the bulk copy engine and wide loads need
+
+
+class Card(NamedTuple):
+    name: str
+    generation: int  # compute capability, such as 90
+    processors: int
+    shared_bytes: int  # that one block may use
+
+
+@functools.cache
+def card(device: str) -> Card:
+    found = torch.cuda.get_device_properties(torch.device(device))
+    return Card(
+        found.name,
+        10 * found.major + found.minor,
+        found.multi_processor_count,
+        found.shared_memory_per_block_optin,
+    )
+
+
+def time_when_idle(device: str) -> float:
+    torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def aligned(nbytes: int, unit: int = ALIGNMENT) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def prepares(problem: Problem) -> tuple[bool, bool]:
+    """For A and B: whether a first pass brings it into the best form, with its sums."""
+    offsets = [layout.dtype == "uint8" for layout in (problem.a, problem.b)]
+    summed = (problem.b_zero or offsets[1], problem.a_zero or offsets[0])
+    along = (problem.a.across, problem.b.down)
+    wanted = [
+        bool(summed[i] or x.dtype != "int8" or along[i] != Step.UNIT or problem.k % ALIGNMENT)
+        for i, x in enumerate((problem.a, problem.b))
+    ]
+    return wanted[0] and problem.n > _WORTH_PREPARING, wanted[
+        1
+    ] and problem.m > _WORTH_PREPARING and not problem.packed
+
+
+class Tiling(Kernel):
+    isa = "cuda"
+    attributes = Attribute.BUILT_IN | Attribute.REPRODUCIBLE
+
+    def __init__(self, rows: int, columns: int, depth: int, warps: int, stages: int) -> None:
+        self.rows, self.columns, self.depth, self.warps, self.stages = (
+            rows,
+            columns,
+            depth,
+            warps,
+            stages,
+        )
+        self.method = "split_k" if rows <= 32 else "tiled"
+        self.name = f"cuda_int8_{rows}x{columns}x{depth}_{self.method}"
+
+    def refusal(self, problem: Problem) -> str | None:
+        if problem.device == "cpu":
+            return "needs operands on a GPU"
+        found = card(problem.device)
+        if found.generation < 80:
+            return "needs compute capability 8.0"
+        needed = self.stages * (self.rows + self.columns) * self.depth
+        return (
+            f"needs {needed} bytes of shared memory" if needed + 1024 > found.shared_bytes else None
+        )
+
+    def tiles(self, problem: Problem) -> int:
+        return problem.batch * -(-problem.m // self.rows) * -(-problem.n // self.columns)
+
+    def split_depth(self, problem: Problem) -> int:
+        """K is split until every processor has two blocks, so that few rows can fill the bus."""
+        wanted = (
+            2 * card(problem.device).processors // max(self.tiles(problem), 1)
+            if self.method == "split_k"
+            else 1
+        )
+        return aligned(
+            min(max(-(-problem.k // max(wanted, 1)), _LEAST_SPLIT), _EXACT_DEPTH), self.depth
+        )
+
+    def splits(self, problem: Problem) -> int:
+        return max(-(-problem.k // self.split_depth(problem)), 1)
+
+    def cost(self, problem: Problem) -> float:
+        """Cycles, from an H100's data sheet: each processor has 8192 int8 multiply-adds and about
+        32 bytes from L2 in a cycle. Tiles under 64 rows use the older instruction, at half that."""
+        splits = self.splits(problem)
+        waves = math.ceil(self.tiles(problem) * splits / card(problem.device).processors)
+        multiplying = self.rows * self.columns / (8192 if self.rows >= 64 else 4096)
+        step = max(multiplying, (min(self.rows, problem.m) + self.columns) / 32 / 2)
+        launches = 4000 * (1 + (splits > 1))
+        return launches + waves * (problem.k / splits * step + self.rows * self.columns / 8)
+
+    def buffers(self, problem: Problem) -> list[int]:
+        """The bytes of A's copy and sums, of B's, and of the partial sums."""
+        sizes = []
+        for lines, prepared in zip((problem.m, problem.n), prepares(problem), strict=True):
+            sizes += [prepared * problem.batch * lines * x for x in (aligned(problem.k), 8)]
+        splits = self.splits(problem)
+        partials = (
+            (splits > 1)
+            * splits
+            * problem.batch
+            * problem.m
+            * problem.n
+            * problem.sum_type.itemsize
+        )
+        return [aligned(size, 128) for size in (*sizes, partials)]
+
+    def workspace(self, problem: Problem) -> int:
+        needed = sum(self.buffers(problem))
+        return needed and needed + 128  # with room to align a caller's buffer
+
+
+KERNELS = (
+    Tiling(128, 256, 128, warps=8, stages=4),
+    Tiling(128, 128, 128, warps=4, stages=3),
+    Tiling(64, 128, 256, warps=4, stages=4),
+    Tiling(64, 64, 128, warps=4, stages=4),
+    Tiling(32, 64, 256, warps=4, stages=3),
+    Tiling(16, 64, 256, warps=4, stages=4),
+)

@@ -1,0 +1,316 @@
+"""The GPU path: on a GPU if there is one, and else on CPU tensors under Triton's interpreter."""
+
+import itertools
+import os
+import pickle
+import sys
+
+import numpy as np
+import originals
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from support import BYTE_TYPES, python, seeded, values
+
+import lowgemm as lg
+from lowgemm import reference
+from lowgemm.model import devices
+from lowgemm.model.stages import ACTIVATIONS, ROUNDINGS
+from lowgemm.model.weights import Weights
+
+torch = originals.module("torch")
+REAL = torch.cuda.is_available()
+if not REAL:
+    os.environ["TRITON_INTERPRET"] = "1"
+originals.module("triton")
+
+from lowgemm.cuda import launch, tilings  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+every_tiling = pytest.mark.parametrize("kernel", tilings.KERNELS, ids=str)
+both_methods = pytest.mark.parametrize("kernel", ["64x64", "split_k"])
+
+
+@pytest.fixture(autouse=True)
+def pretend(monkeypatch):
+    """Every tensor counts as being on an H100."""
+    if not REAL:
+        real = devices.on_gpu
+        monkeypatch.setattr(devices, "on_gpu", lambda x: isinstance(x, torch.Tensor) or real(x))
+        monkeypatch.setattr(tilings, "card", lambda device: tilings.Card("H100", 90, 132, 232448))
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+
+
+def gpu(x):
+    """With the same strides."""
+    if not isinstance(x, np.ndarray):
+        return x
+    strides = [stride // x.itemsize for stride in x.strides]
+    tensor = torch.from_numpy(x.copy())
+    return torch.empty_strided(
+        x.shape, strides, dtype=tensor.dtype, device="cuda" if REAL else "cpu"
+    ).copy_(tensor)
+
+
+def check(a, b, kernel=None, pack=False, **options):
+    right = lg.pack(gpu(b)) if pack else gpu(b)
+    plan = lg.plan(gpu(a), right, kernel=kernel, **{name: gpu(x) for name, x in options.items()})
+    assert plan.kernel.isa == "cuda"
+    assert kernel is None or str(kernel) in plan.kernel.name
+    assert_array_equal(plan(gpu(a), right).cpu(), reference.matmul(a, b, **options), strict=True)
+
+
+@every_tiling
+def test_edges_and_layouts_on_every_tiling(kernel):
+    rng = seeded(kernel.name)
+    sizes = [
+        (1, 1, 1),
+        (kernel.rows + 1, kernel.columns - 1, 1100),
+        (kernel.rows, kernel.columns + 1, 128),
+        (70, 70, 33),
+    ]
+    for (m, n, k), orders in itertools.product(sizes, ("CC", "CF", "FC")):
+        a, b = values(rng, np.int8, m, k), values(rng, np.int8, k, n)
+        check(a.copy(orders[0]), b.copy(orders[1]), kernel)
+    check(values(rng, np.int8, 9, 60)[:, ::2], values(rng, np.int8, 60, 40)[::2, 1::3], kernel)
+
+
+@both_methods
+@pytest.mark.parametrize("types", list(itertools.product(BYTE_TYPES, repeat=2)))
+def test_every_mix_of_types_with_zero_points(kernel, types):
+    rng = seeded(str(types))
+    for (m, n), pack in itertools.product([(5, 70), (70, 5), (66, 67)], (False, True)):
+        a, b = values(rng, types[0], m, 600), values(rng, types[1], 600, n)
+        check(a, b, kernel, pack)
+        check(
+            a,
+            b,
+            kernel,
+            pack,
+            a_zero=values(rng, np.uint8, m, 1),
+            b_zero=1,
+            bias=values(rng, np.int16, n),
+        )
+
+
+@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        *[((9,), (9,)), ((9,), (2, 9, 70)), ((2, 70, 9), (9,)), ((2, 3, 40, 9), (9, 70))],
+        *[((2, 1, 66, 9), (3, 9, 66)), ((0, 9), (9, 3)), ((70, 0), (0, 70))],
+    ],
+    ids=str,
+)
+def test_shapes_follow_numpy(shapes, pack):
+    rng, (a_shape, b_shape) = seeded(shapes), shapes
+    a, b = values(rng, np.uint8, *a_shape), values(rng, np.uint8, *b_shape)
+    b_zero = values(rng, np.int8, *b_shape[:-2], 1, *b_shape[-1:][: len(b_shape) - 1])
+    check(
+        a,
+        b,
+        pack=pack,
+        a_zero=values(rng, np.int8, *a_shape[:-1], 1),
+        b_zero=b_zero,
+        bias=np.asarray(a @ b),
+    )
+
+
+def sums_and_empty_operands():
+    rng = seeded()
+    sums = values(rng, np.int32, 40, 126) >> rng.integers(0, 31, (40, 126), np.int32)
+    return sums, np.zeros((40, 0), np.int8), np.zeros((0, 126), np.int8)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_requantize_bit_for_bit(rounding):
+    (sums, a, b), rng, exponent = (
+        sums_and_empty_operands(),
+        seeded(rounding),
+        np.arange(126) % 63 - 31,
+    )
+    for scale, options in [
+        (lg.Multiplier(2**30, exponent), {"zero": 3, "dtype": np.int16}),
+        (rng.standard_normal(126) * 2.0**exponent, {"dtype": np.uint8, "clamp": (9, 200)}),
+        (np.ones((40, 1)), {"zero": 2**30}),
+    ]:
+        check(a, b, bias=sums, output=lg.Requantize(scale, rounding=rounding, **options))
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_dequantize(activation):
+    (sums, a, b), rng = sums_and_empty_operands(), seeded()
+    parameters = {
+        "scale": rng.random(126) / 999,
+        "row_scale": rng.random((40, 1)),
+        "bias": rng.random(126),
+    }
+    expected = reference.apply(lg.Dequantize(**parameters, activation=activation), sums)
+    for dtype, tolerance in [(torch.float32, 1e-6), (torch.float16, 1e-3), (torch.bfloat16, 8e-3)]:
+        stage = lg.Dequantize(
+            **{n: gpu(x) for n, x in parameters.items()}, activation=activation, dtype=dtype
+        )
+        result = lg.matmul(gpu(a), gpu(b), bias=gpu(sums), output=stage)
+        assert result.dtype == dtype
+        assert_allclose(
+            result.float().cpu().clamp(max=6e4), expected.clip(max=6e4), tolerance, tolerance
+        )
+
+
+def test_out_accumulate_blend_and_workspace():
+    rng = seeded()
+    a, b, c = (
+        values(rng, np.int8, 70, 70),
+        values(rng, np.uint8, 70, 70),
+        values(rng, np.int16, 70, 70).astype(np.int32),
+    )
+    out = gpu(c.T)
+    assert lg.matmul(gpu(a), gpu(b), out=out, accumulate=True, bias=[1] * 70) is out
+    assert_array_equal(out.cpu(), reference.matmul(a, b, bias=c.T + 1))
+    stage = lg.Blend(1e4, 0.5, c[0])
+    assert_array_equal(
+        lg.matmul(gpu(a), gpu(b), out=gpu(c), output=stage).cpu(),
+        reference.matmul(a, b, output=stage, previous=c),
+    )
+    x = gpu(a)
+    assert_array_equal(lg.matmul(x, x.T, out=x, overflow="wrap", kernel="16x64").cpu(), a @ a.T)
+
+    plan = lg.plan(gpu(a), gpu(b))
+    workspace = gpu(np.zeros(plan.workspace_bytes, np.uint8))
+    assert_array_equal(plan(gpu(a), gpu(b), workspace=workspace).cpu(), reference.matmul(a, b))
+    assert workspace.any()
+    with pytest.raises(ValueError, match="workspace has 9 bytes"):
+        plan(gpu(a), gpu(b), workspace=workspace[:9])
+
+
+def test_overflow_waits_for_the_gpu_only_where_types_cannot_rule_it_out(monkeypatch):
+    a, out = np.full((1, 140_000), -128, np.int8), gpu(np.zeros((1, 1), np.int32))
+    with pytest.raises(OverflowError, match=r"2293760000.*np\.int64"):
+        lg.matmul(gpu(a), gpu(a.T), out=out)
+    assert out == 0
+    check(a, np.where(np.arange(140_000) % 2, 127, -128).astype(np.int8))
+    monkeypatch.setattr(torch.Tensor, "aminmax", None)
+    check(a, a.T, "64x64", dtype=np.int64)
+    check(a[:, :999], a[0, :999], a_zero=np.int8([3]), bias=np.int16([5]).reshape(()))
+
+
+def test_offsets_have_64_bits():
+    memory = torch.empty(2**31 + 200, dtype=torch.int8, device="cuda" if REAL else "cpu")
+    a = memory.as_strided((3, 64), (2**30 + 16, 1))
+    a[...] = gpu(np.int8([[1], [2], [3]]))
+    assert lg.matmul(a, a.T).tolist() == (64 * np.outer([1, 2, 3], [1, 2, 3])).tolist()
+
+
+def test_the_cost_model_and_tuning(monkeypatch, tmp_path):
+    def chosen(m):
+        x = gpu(np.zeros((4096, 4096), np.int8))
+        return lg.plan(x[:m], x.T).kernel
+
+    assert (chosen(1).method, chosen(4096).rows) == ("split_k", 128)
+    monkeypatch.setenv("LOWGEMM_CACHE_DIR", str(tmp_path))
+    x = gpu(np.ones((16, 32), np.int8))
+    assert "chosen: measured" in str(lg.plan(x, x.T, tune=True, kernel="split_k"))
+
+
+def test_the_bulk_copy_engine_is_used_where_alignment_allows(monkeypatch):
+    if tilings.card("cuda:0").generation < 90:
+        pytest.skip("needs compute capability 9.0")
+    used, start = [], launch.start
+    monkeypatch.setattr(
+        launch, "start", lambda *args, **options: used.append(args[6]) or start(*args, **options)
+    )
+    x = gpu(values(seeded(), np.int8, 80, 80))
+    for a in (x[:, :64], x[:, 1:65]):
+        assert_array_equal(
+            lg.matmul(a, a.T, kernel="64x64").cpu(), reference.matmul(a.cpu(), a.cpu().T)
+        )
+    assert [descriptors is not None for descriptors in used] == [True, False]
+
+
+def test_a_packed_operand_pickles_as_its_values():
+    b = values(seeded(), np.uint8, 2, 21, 5)
+    assert_array_equal(pickle.loads(pickle.dumps(lg.pack(gpu(b)))), b, strict=True)
+
+
+@pytest.mark.parametrize("condition", [True, False])
+@pytest.mark.parametrize("depth", [75, 1100])
+def test_linear(condition, depth):
+    rng = seeded(depth)
+    layer = lg.Linear(
+        values(rng, "f4", 70, depth), values(rng, "f4", 70), activation="relu", condition=condition
+    )
+    x = values(rng, "f4", 2, 3, depth)
+    x[0, 1, 2] = np.inf
+    expected = reference.linear(Weights.from_state(layer.state_dict()), x.reshape(6, -1))
+    assert_allclose(layer(gpu(x)).cpu().reshape(6, -1), expected, rtol=0, atol=1e-4)
+    assert layer(gpu(x).bfloat16()).dtype == torch.bfloat16
+
+
+def test_a_model_on_the_gpu():
+    import lowgemm.torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 80), torch.nn.GELU(), torch.nn.Linear(80, 9))
+    x = gpu(values(seeded(), "f2", 5, 64))
+    with torch.no_grad():
+        expected = model.to(x)(x)
+        assert (lowgemm.torch.quantize(model)(x) - expected).norm() < 0.03 * expected.norm()
+    assert model[0].layer._on_devices
+
+
+def test_nothing_goes_silently_through_the_host():
+    host = np.ones((3, 3), np.int8)
+    x = gpu(host)
+    for call, error, message in [
+        (lambda: lg.matmul(x, host), ValueError, "b is on the host"),
+        (lambda: lg.matmul(host, lg.pack(x)), ValueError, "a is on the host"),
+        (lambda: lg.matmul(x, lg.pack(host)), ValueError, "b is on the host"),
+        (lambda: lg.matmul(x, x, out=np.int32(host)), ValueError, "out is on the host"),
+        (
+            lambda: lg.matmul(host, host, output=lg.Dequantize(x)),
+            ValueError,
+            "parameters are on a GPU",
+        ),
+        (lambda: lg.matmul(x.float(), x.float()), TypeError, "on a GPU lowgemm multiplies bool"),
+        (lambda: lg.matmul(x, x, a_zero=x[0]), ValueError, r"\[:, None\]"),
+        (lambda: lg.matmul(x, x, a_zero=x), ValueError, "size 1 along K"),
+        (lambda: lg.matmul(x, x[:2]), ValueError, "has K = 3"),
+        (lambda: lg.matmul(x, x, kernel="portable"), lg.NoKernelError, "portable"),
+        (lambda: lg.Linear(host, bits=4)(x.float()), ValueError, "8 bits and no groups"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def test_a_missing_extra_is_named():
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        x = type("Tensor", (), {"is_cuda": True})()
+        try:
+            lg.matmul(x, x)
+        except ModuleNotFoundError as error:
+            print(error)
+    """
+    assert python(code) == "multiplying GPU arrays needs triton: install lowgemm's extra [cuda]"
+
+
+@pytest.mark.skipif(not REAL, reason="needs a GPU")
+def test_a_call_can_be_captured_in_a_graph():
+    a, stage = gpu(values(seeded(), np.int8, 8, 4096)), lg.Dequantize(0.5)
+    expected = lg.matmul(a, a.T, output=stage)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = lg.matmul(a, a.T, output=stage)
+    graph.replay()
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton's ptxas")
+@pytest.mark.parametrize(
+    ("generation", "shared", "instruction"), [(80, 166912, "mma.sync"), (90, 232448, "wgmma")]
+)
+def test_compiles_ahead_of_time(generation, shared, instruction, tmp_path):
+    code = f"import compile_for_gpu; compile_for_gpu.main({generation}, {shared}, {instruction!r})"
+    folder = os.path.dirname(__file__)
+    assert (
+        python(code, 280, PYTHONPATH=folder, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
+        == "compiled"
+    )
