@@ -152,7 +152,7 @@ def test_dequantize(activation):
         result = lg.matmul(gpu(a), gpu(b), bias=gpu(sums), output=stage)
         assert result.dtype == dtype
         assert_allclose(
-            result.float().cpu().clamp(max=6e4), expected.clip(max=6e4), tolerance, tolerance
+            result.float().cpu().clamp(-6e4, 6e4), expected.clip(-6e4, 6e4), tolerance, tolerance
         )
 
 

@@ -36,6 +36,7 @@ __all__ = [
     "register",
     "release",
     "set_num_threads",
+    "topk",
     "unregister",
 ]
 

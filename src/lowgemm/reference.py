@@ -118,6 +118,20 @@ def _dequantize(stage: Dequantize, acc: Array) -> Any:
     return activate(stage.activation, real.astype(np.float64)).astype(np.float32)
 
 
+def topk(queries: Array, corpus: Array, k: int, metric: str = "dot") -> tuple[Array, Array]:
+    q, c = queries.astype(np.int64), corpus.astype(np.int64)
+    scores, q_norms, c_norms = q @ c.T, (q * q).sum(1)[:, None], (c * c).sum(1)
+    if metric == "l2":
+        scores = q_norms + c_norms - 2 * scores
+    if metric == "cosine":
+        inverse = [1 / np.sqrt(np.maximum(norms, 1)) for norms in (q_norms, c_norms)]
+        scores = (scores * inverse[0] * inverse[1]).astype(np.float32)
+    indices = np.argsort(scores if metric == "l2" else -scores, 1, "stable")[:, :k]
+    return np.take_along_axis(scores, indices, 1).astype(
+        "f4" if metric == "cosine" else "i4"
+    ), indices
+
+
 def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     """A layer's int8 rows, and the scale of each: NaN for a row that is not finite."""
     rows = x.astype(np.float32) * weights.balance

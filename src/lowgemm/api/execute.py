@@ -13,9 +13,10 @@ import numpy as np
 
 from lowgemm.api import overflow, wide
 from lowgemm.api.call import Call
+from lowgemm.api.operands import result_shape
 from lowgemm.api.run import Context, consider, run
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.runtime import entry
+from lowgemm.cpu.runtime import entry, progress
 from lowgemm.model import devices, forking
 from lowgemm.model.numbers import Range
 from lowgemm.model.problem import BFLOAT16
@@ -57,6 +58,13 @@ def dispatch(call: Call, context: Context) -> Any:
                 raise ValueError(f"workspace overlaps {name}")
     result = entry.enter(context.launches, context.workspace, *call)
     return multiply(call, context) if result is None else result
+
+
+def with_progress(call: Call, context: Context) -> Any:
+    shapes = np.shape(call.a), np.shape(call.b)
+    products = math.prod(result_shape(*shapes)) * shapes[0][-1] if all(shapes) else 0
+    with progress.bar(products):
+        return dispatch(call, context)
 
 
 def multiply(given: Call, context: Context) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy.typing as npt
 
 from lowgemm.api.call import Call
-from lowgemm.api.execute import multiply
+from lowgemm.api.execute import multiply, with_progress
 from lowgemm.api.run import Context
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.stages import Stage
@@ -29,6 +29,7 @@ def matmul(
     out: Any = None,
     accumulate: bool = False,
     kernel: Choice = None,
+    progress: bool = False,
 ) -> Any:
     """Compute `output((a - a_zero) @ (b - b_zero) + bias)`. Integer results are exact.
 
@@ -43,7 +44,11 @@ def matmul(
         out: Where to write the result. It may overlap an input, and an error leaves it unchanged.
         accumulate: Add the result to `out`.
         kernel: Part of a kernel's name, a `Select`, or one of `kernels()`.
+        progress: Show a progress bar.
     """
+    if progress:
+        call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
+        return with_progress(call, _CONTEXT)
     result = entry.enter(
         launches, None, a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +29,16 @@ def safe_depth(ranges: Ranges, dtype: DType) -> int:
     return min(upwards, downwards, sys.maxsize)
 
 
+def _is_transpose(a: Any, b: Any) -> bool:
+    return isinstance(b, np.ndarray) and a.T.__array_interface__ == b.__array_interface__
+
+
 def actual_ranges(call: Call) -> Ranges:
     """Reads every value."""
     b = call.b._range if isinstance(call.b, Packed) else Range.of_values(call.b)
+    a = b if call.a.size > 1 << 20 and _is_transpose(call.a, call.b) else Range.of_values(call.a)
     rest = (call.a_zero, call.b_zero, call.bias, call.out if call.accumulate else None)
-    return Ranges(
-        Range.of_values(call.a), b, *(Range.of_values(0 if x is None else x) for x in rest)
-    )
+    return Ranges(a, b, *(Range.of_values(0 if x is None else x) for x in rest))
 
 
 def check(found: Range, call: Call) -> None:

@@ -6,6 +6,7 @@ from lowgemm.api.packed import Packed, pack
 from lowgemm.api.plan import Plan, plan
 from lowgemm.api.quantize import quantize
 from lowgemm.api.runtime import get_num_threads, release, set_num_threads
+from lowgemm.api.topk import topk
 from lowgemm.selection.registry import kernels, register, unregister
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "register",
     "release",
     "set_num_threads",
+    "topk",
     "unregister",
 ]

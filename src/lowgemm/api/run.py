@@ -11,13 +11,14 @@ from lowgemm.api import overflow
 from lowgemm.api.call import Call
 from lowgemm.cpu import launch
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.runtime import entry
+from lowgemm.cpu.runtime import entry, progress
 from lowgemm.model.kernel import Kernel
 from lowgemm.model.problem import Array, Problem
 from lowgemm.selection import registry, rule
 from lowgemm.selection.rule import Candidate, Select
 
 _MAX_REMEMBERED = 4096  # kinds of call, at under 1 KB each
+_SLICE_BYTES = 256 << 20
 
 
 class Context(NamedTuple):
@@ -98,15 +99,16 @@ def run(choice: Choice, context: Context) -> Any:
     call, (key, problem, _), kernel = choice.call, choice.description, choice.kernel
     assert isinstance(kernel, CpuKernel)
     context = limited(context, kernel, problem, call.kernel)
-    if problem.k > kernel.max_depth(problem):
+    deepest = min(kernel.max_depth(problem), _streaming_depth(problem))
+    if problem.k > deepest:
         return _in_slices(
-            call._replace(kernel=kernel), kernel.max_depth(problem), context._replace(launches={})
+            call._replace(kernel=kernel), problem, deepest, context._replace(launches={})
         )
     check_workspace(
         context.workspace, kernel.workspace(problem) if context.workspace is not None else 0
     )
 
-    depth = min(choice.safe_depth(), kernel.max_depth(problem))
+    depth = min(choice.safe_depth(), deepest)
     compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
     if depth >= 0 and registry.holds_for_size_class(call.kernel):
         remember(context, key, compiled)
@@ -119,15 +121,35 @@ def run(choice: Choice, context: Context) -> Any:
     return result
 
 
-def _in_slices(call: Call, depth: int, context: Context) -> Any:
-    """Sum K in slices that the kernel's accumulators can hold."""
+def _streaming_depth(problem: Problem) -> int:
+    """Very deep operands go in slices of K that stay in memory while all tasks read them."""
+    rounded, itemsize = problem.rounded(), problem.sum_type.itemsize
+    small = rounded.batch * rounded.m * rounded.n * itemsize <= _SLICE_BYTES // 4
+    if problem.stage or problem.packed or problem.out.dtype.itemsize != itemsize or not small:
+        return sys.maxsize
+    bytes_per_k = rounded.m * problem.a.dtype.itemsize + rounded.n * problem.b.dtype.itemsize
+    return max(_SLICE_BYTES // max(bytes_per_k, 1), 1 << 15)
+
+
+def _in_slices(call: Call, problem: Problem, depth: int, context: Context) -> Any:
     a, b, total = call.a, np.asarray(call.b), np.zeros(call.shape, call.result_type)
     if call.accumulate:
         total[...] = call.out
-    summing = call._replace(out=total, accumulate=True, overflow="wrap")
+    # A triangle is mirrored over what `out` held, so symmetric slices are added up here.
+    summing = call._replace(
+        out=None if problem.symmetric else total,
+        accumulate=not problem.symmetric,
+        dtype=total.dtype,
+        overflow="wrap",
+    )
     for start in range(0, a.shape[-1], depth):
         part = slice(start, start + depth)
         operands = {"a": a[..., part], "b": b[part] if b.ndim == 1 else b[..., part, :]}
         # A slice's values are never wider than the whole's, so the kernel can take it.
-        run(consider(summing._replace(**operands, bias=None if start else call.bias)), context)
+        result = run(
+            consider(summing._replace(**operands, bias=None if start else call.bias)), context
+        )
+        if problem.symmetric:
+            total += result
+        progress.reach(total.size * min(start + depth, a.shape[-1]))
     return total[()]

@@ -20,7 +20,7 @@ from lowgemm.selection.rule import Select
 Product = Callable[[Array, Array], Array]
 
 _INT64 = np.dtype(np.int64)
-_BUILT_IN = Select(require=Attribute.BUILT_IN)
+BUILT_IN = Select(require=Attribute.BUILT_IN)
 
 
 def true_sum(call: Call, choice: Choice, context: Context) -> Array:
@@ -83,7 +83,7 @@ def _by_limbs(product: Product, a: Array, b: Array) -> Array:
 
 
 def _run_built_in(call: Call) -> Any:
-    return run(consider(call._replace(kernel=_BUILT_IN)), Context({}))
+    return run(consider(call._replace(kernel=BUILT_IN)), Context({}))
 
 
 def _built_in_product(a: Array, b: Array) -> Array:

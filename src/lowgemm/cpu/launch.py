@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lowgemm.cpu import isa
@@ -15,7 +16,7 @@ from lowgemm.cpu.runtime import compiler, entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.numbers import Range, Ranges, factor_type
-from lowgemm.model.problem import DType, Layout, Problem, StageKind
+from lowgemm.model.problem import DType, Layout, Problem, StageKind, Step
 
 # About 3 us. Handing work to a spinning worker and collecting it takes 0.5 us, and giving up the
 # GIL is only worth it from about there too.
@@ -26,7 +27,7 @@ class Compiled(bytes):
     """A `Launch`, in the form that the entry reads, with what it was made from."""
 
     kernel: CpuKernel
-    result_type: DType  # kept alive for the pointer to it
+    result_type: DType | None  # kept alive for the pointer to it
 
 
 class Description(NamedTuple):
@@ -68,6 +69,12 @@ def describe(
     stage_parameters = tuple(filter(None, parameters))
     arrays = (a, b, out, factors, a_zero, b_zero, bias)
     problem = Problem(m, n, k, batch, *arrays, stage, stage_parameters, packed, accumulate)
+    if not problem.stores:
+        problem = replace(problem, out=Layout(result_type, Step.UNIT, Step.UNIT))
+    uniform = not any(x and (x.down or x.across) for x in (bias, *stage_parameters))
+    overwrites = not accumulate and not (stage and stage.variant == "with_beta")
+    if fields.form & 16 and uniform and overwrites and problem.stores:
+        problem = replace(problem, symmetric=True)
     return Description(key, problem, ranges)
 
 
@@ -94,15 +101,14 @@ def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
 
 def assemble(schedule: Schedule, products_per_cycle: float) -> Launch:
     blocking = vars(schedule).copy()
-    driver = compiler.address(blocking.pop("driver"))
-    return Launch(
-        driver=driver, products_per_thread=products_per_cycle * _CYCLES_PER_THREAD, **blocking
-    )
+    for name in ("driver", "second_driver"):
+        blocking[name] = blocking[name] and compiler.address(blocking[name])
+    return Launch(products_per_thread=products_per_cycle * _CYCLES_PER_THREAD, **blocking)
 
 
-def seal(template: Launch, result_type: DType, max_threads: int, max_depth: int) -> Compiled:
+def seal(template: Launch, result_type: DType | None, max_threads: int, max_depth: int) -> Compiled:
     launch = Launch.from_buffer_copy(template)
-    launch.result_type = id(result_type)
+    launch.result_type = None if result_type is None else id(result_type)
     launch.max_threads, launch.max_depth = min(max_threads, pool.MAX_THREADS), max_depth
     compiled = Compiled(launch)
     compiled.result_type = result_type
@@ -112,8 +118,7 @@ def seal(template: Launch, result_type: DType, max_threads: int, max_depth: int)
 def compile_launch(
     kernel: CpuKernel, problem: Problem, max_threads: int, max_depth: int
 ) -> Compiled:
-    compiled = seal(
-        _for_size_class(kernel, problem.rounded()), problem.out.dtype, max_threads, max_depth
-    )
+    result_type = problem.out.dtype if problem.stores else None
+    compiled = seal(_for_size_class(kernel, problem.rounded()), result_type, max_threads, max_depth)
     compiled.kernel = kernel
     return compiled

@@ -103,13 +103,16 @@ class Tiling(Kernel):
         return max(-(-problem.k // self.split_depth(problem)), 1)
 
     def cost(self, problem: Problem) -> float:
-        """Cycles, from an H100's data sheet: each processor has 8192 int8 multiply-adds and about
-        32 bytes from L2 in a cycle. Tiles under 64 rows use the older instruction, at half that."""
+        """Cycles, from an H100's data sheet. In one, a processor does 8192 int8 multiply-adds, or
+        half that in tiles under 64 rows. It gets 64 bytes from L2, where B is if tiles share it."""
         splits = self.splits(problem)
         waves = math.ceil(self.tiles(problem) * splits / card(problem.device).processors)
         multiplying = self.rows * self.columns / (8192 if self.rows >= 64 else 4096)
-        step = max(multiplying, (min(self.rows, problem.m) + self.columns) / 32 / 2)
-        launches = 4000 * (1 + (splits > 1))
+        step = max(
+            multiplying,
+            (min(self.rows, problem.m) + self.columns) / (64 if problem.m > self.rows else 24),
+        )
+        launches = 4000 + 2000 * (splits > 1)
         return launches + waves * (problem.k / splits * step + self.rows * self.columns / 8)
 
     def buffers(self, problem: Problem) -> list[int]:

@@ -82,6 +82,7 @@ class Problem:
     stage_parameters: tuple[Layout, ...] = ()
     packed: bool = False
     accumulate: bool = False
+    symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
     device: str = "cpu"
 
     @property
@@ -91,6 +92,11 @@ class Problem:
             return np.dtype(np.float32)
         wide = self.stage is None and self.out.dtype.itemsize == 8
         return np.dtype(np.int64 if wide else np.int32)
+
+    @property
+    def stores(self) -> bool:
+        """Whether there is a matrix of results, which a search does not have."""
+        return self.stage is None or self.stage.name != "top"
 
     def rounded(self) -> Problem:
         """The problem that stands for this one's size class."""

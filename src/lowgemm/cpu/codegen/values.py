@@ -169,6 +169,11 @@ class Value:
     def ne(self, other: Operand) -> Value:
         return self._compare("!=", other)
 
+    def any(self) -> Value:
+        """Whether this flag holds in any lane."""
+        bits = self.builder.bitcast(self.raw, ir.IntType(self.lanes))
+        return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)), FLAG)
+
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         """Choose by this flag. Two plain numbers give an int64."""
         if not isinstance(if_true, Value):

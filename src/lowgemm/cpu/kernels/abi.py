@@ -70,7 +70,8 @@ class Launch(Structure):
 
     _fields_ = (
         ("driver", c_void_p),
-        ("result_type", c_void_p),
+        ("second_driver", c_void_p),  # if any, it runs on the same tasks once all are done
+        ("result_type", c_void_p),  # null for a stage that stores no result
         ("transposed", c_int64),  # whether to run it as b.T @ a.T
         ("block_rows", c_int64),  # the largest task
         ("block_columns", c_int64),
@@ -80,6 +81,7 @@ class Launch(Structure):
         ("band", c_int64),  # rows that are packed and finished together
         ("tasks_per_thread", c_int64),
         ("row_weight", c_int64),  # how much more readily threads cut rows than columns
+        ("rows_first", c_int64),  # whether a block of rows is finished before the next is begun
         ("team", c_void_p),  # `GOMP_parallel`, to run on that runtime's threads and not on ours
         ("products_per_thread", c_double),  # the least work that pays for a thread
         ("max_threads", c_int64),
@@ -96,7 +98,14 @@ class Job(Structure):
         ("n", c_int64),
         ("k", c_int64),
         ("launch", c_void_p),
+        ("driver", c_void_p),
         ("scratch", c_void_p),
+        ("poll", c_void_p),  # null unless the job is long; the next five fields are its own
+        ("python", c_void_p),  # the caller's thread state
+        ("caller", c_int64),
+        ("polled", c_int64),  # when, in milliseconds
+        ("done", c_int64),  # products, since then
+        ("cancelled", c_int64),
         ("threads", c_int64),
         ("tasks", c_int64),
         ("row_blocks", c_int64),
@@ -119,5 +128,6 @@ class Block(Structure):
         ("column", c_int64),
         ("columns", c_int64),
         ("items", c_int64),
+        ("seat", c_int64),  # the number of the thread that runs it
         ("matrix", c_void_p * SLOTS),  # each view's first matrix, at row 0 and column 0
     )

@@ -80,6 +80,7 @@ class Task:
         self.line_stride = layout.line_stride
         self.own_sums, self.own_sums_stride = scratch + layout.sums, layout.sums_stride
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
+        self._poll = self.job.poll
         self._packing = Ref(f, scratch, Packing)
 
     def _matrix(self, slot: Slot, row: Operand, column: Operand) -> Matrix:
@@ -87,6 +88,16 @@ class Task:
         down, across = view.down, view.across
         origin = self.block.matrix[slot] + down * row + across * column
         return Matrix(origin, view.item, down, across)
+
+    def report(self, products: Value) -> None:
+        """In a long job, count work that is about to be done, and return if the job is cancelled."""
+        f, dot = self.f, self.driver.dot
+        with f.when(self._poll.ne(0)):
+            cancelled = f.call_address(self._poll, I64, self.job.address, products).ne(0)
+            with f.when(cancelled):
+                dot.end(f)
+                f.ret()
+            dot.begin(f)  # a signal handler may have used the same registers
 
     def slabs(self) -> Iterator[Slab]:
         """K in cache-sized ranges; an empty K gives one empty slab."""
@@ -148,6 +159,8 @@ class Schedule:
     band: int
     tasks_per_thread: int
     row_weight: int = 1
+    rows_first: bool = False
+    second_driver: Driver | None = None
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -13,7 +13,7 @@ from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F16, I64, POINTER, DType, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.kernels import stages
+from lowgemm.cpu.kernels import stages, top
 from lowgemm.cpu.kernels.abi import Block, Job, Slot, layouts_by_slot
 from lowgemm.model.problem import Layout, Problem, StageKind, Step
 
@@ -125,7 +125,23 @@ class Epilogue(Routine):
                 a_sum = patch.row_sums + row * self.line_sums.itemsize
                 for term in self._terms(f, read, depth, a_sum, b_sums):
                     total += term
-                arrays[Slot.OUT].store(span, row, self._finish(total, read))
+                if self.stage is None or self.stage.name != "top":
+                    arrays[Slot.OUT].store(span, row, self._finish(total, read))
+                else:
+                    slots = {name: x for x, name in enumerate(self.stage.parameters, Slot.STAGE)}
+                    terms = {name: read(x) for name, x in slots.items() if name.endswith("_term")}
+                    rank, threshold = (
+                        top.ranks(self.stage.variant, total, terms),
+                        read(slots["threshold"]),
+                    )
+                    top.offer(
+                        f,
+                        rank,
+                        threshold,
+                        span,
+                        block.seat,
+                        lambda name, lane: arrays[slots[name]].element(span, row, lane),
+                    )
 
         # Four vectors of sums narrow to one whole vector of bytes.
         for span in f.spans(patch.columns, [4 * lanes], tail=lanes):
@@ -189,6 +205,9 @@ class _Array:
         step = self.layout.dtype.itemsize if self.layout.across == Step.UNIT else self.across
         address: Value = self.origin + span.start * step + self.down * row
         return address
+
+    def element(self, span: Span, row: Value, lane: Value) -> Value:
+        return self._address(span, row) + lane * self.across
 
     def load(self, span: Span, row: Value | int) -> Value:
         lanes = span.width if self.layout.across else 1

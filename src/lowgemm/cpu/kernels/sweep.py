@@ -114,6 +114,7 @@ class SweepDriver(Driver):
     def multiply(self, f: Function, task: Task, item: Value) -> None:
         sums = task.patch(item).sums
         for slab in task.slabs():
+            task.report(task.rows * task.columns * slab.depth)
             a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab)
             rows = (a.origin, a.line_stride)
             if self.pack_a:
@@ -171,7 +172,7 @@ class Sweeping(CpuKernel):
         rows = fit(problem.m, _MAX_ROWS, 1)
         columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
-        depth = 1 << 40 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
+        depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
         if not in_place:
             pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), bool(problem.b_zero))
         if not self._is_direct(problem):

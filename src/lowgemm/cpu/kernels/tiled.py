@@ -19,17 +19,20 @@ from lowgemm.cpu.kernels.driver import (
     fit,
     lay_out_scratch,
     padded_stride,
+    round_up,
 )
 from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.method import CpuKernel
+from lowgemm.cpu.kernels.mirror import Mirror
 from lowgemm.cpu.kernels.packing import Order, Pack, PackLines, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import Tile, strips
-from lowgemm.model.problem import SIZE_CLASSES, Problem
+from lowgemm.model.problem import SIZE_CLASSES, Problem, Step
 
 # Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
 _MAX_SUMS_BYTES = 2 << 20
 _MAX_COLUMNS = 2048
+_TALL_BLOCK = 4096
 
 
 class _Panels(NamedTuple):
@@ -49,9 +52,15 @@ class TiledDriver(Driver):
     a_in_place: bool
     a_offset: int
     finishes_tiles: bool  # as opposed to whole bands
+    triangular: bool  # whether tiles below the diagonal are left out
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
         zero, height = f.constant(0), task.launch.band
+        if self.triangular:
+            task.rows = task.rows.min(task.block.column + task.columns - task.block.row)
+            with f.when(task.rows <= 0):
+                self.dot.end(f)
+                f.ret()
         for slab in task.slabs():
             b = self._panels(task, item, slab)
             block = task.patch(item)._replace(column_sums=b.sums)
@@ -60,6 +69,7 @@ class TiledDriver(Driver):
                 kept = (task.k > task.block_depth).select(first, 0) if self.epilogue else first
                 rows = (task.rows - first).min(height)
                 band = block.part(self.dot, kept, rows, zero, task.columns)._replace(row=first)
+                task.report(rows * task.columns * slab.depth * (1 + self.triangular))
                 self._multiply_band(f, task, item, slab, band, b)
                 if not self.finishes_tiles:
                     with f.when(slab.last):
@@ -72,7 +82,11 @@ class TiledDriver(Driver):
         a, a_stride = self._band_of_a(f, task, item, slab, band)
         weight = slab.last.select(-self.a_offset, 0)
         for row, height in strips(f, band.rows, dot.rows, dot.strip_unit):
-            with f.loop(0, band.columns, dot.columns) as column:
+            start = f.constant(0)
+            if self.triangular:
+                below = (task.block.row + band.row + row - task.block.column).max(0)
+                start = below // dot.columns * dot.columns
+            with f.loop(start, band.columns, dot.columns) as column:
                 width = (band.columns - column).min(dot.columns)
                 tile = band.part(dot, row, height, column, width)
                 panel = b.first + column * b.column_bytes + width.round_up(dot.lanes) * b.skipped
@@ -139,12 +153,19 @@ class Tiled(CpuKernel):
         converts = bool(a.offset or a.stored.kind == "b") and not host.has_spare_vector_pipes()
         return readable and not (converts and problem.n > 2 * dot.columns)
 
+    def _is_triangular(self, problem: Problem) -> bool:
+        """Mirroring an element costs about what 64 products do, so K must be deep enough."""
+        large = problem.m > 2 * self.dot.columns and problem.k >= 32 * self.dot.group
+        return problem.symmetric and large and problem.out.across == Step.UNIT
+
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
         cycles = 380 + dot.step_cycles(m, vectors) * ceil_div(k, dot.group)
         cycles += 25 * strips * across + 0.37 * m * vectors * dot.registers
+        if self._is_triangular(problem):
+            cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
             cycles += cost.pack_panels(dot, Order.of_columns(problem.b), n, k)
         if not self._a_in_place(problem):
@@ -169,7 +190,9 @@ class Tiled(CpuKernel):
         band = max(2 * dot.rows, fit(problem.m, caches.l1 // 3 // row_bytes, dot.rows))
         if driver.pack_a.order is Order.ACROSS_LINES:
             band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
-        rows, kept = 1 << 40, band
+        # A very tall A passes once, in storage order, at the price of packing B for each block.
+        rows_first = problem.m == SIZE_CLASSES[-1] and problem.n > columns
+        rows, kept = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band
         if problem.k > depth or problem.k == SIZE_CLASSES[-1]:
             rows = kept = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
         scratch = lay_out_scratch(
@@ -180,9 +203,14 @@ class Tiled(CpuKernel):
             sums=bool(driver.epilogue),
         )
         # Within one slab, a thread packs B once for all its rows, so short tasks cost nothing.
-        sharing = (16, 8) if problem.k <= depth and problem.m > 512 else (4, 1)
+        short = problem.k <= depth and problem.m > 512
+        mirror = Mirror(self.target, dot, None, False, problem.out.dtype.itemsize)
         return Schedule(
-            driver, scratch, rows, columns, dot.rows, dot.columns, depth, band, *sharing
+            *(driver, scratch, rows, columns, dot.rows, dot.columns, depth, band),
+            tasks_per_thread=16 if short else 4,
+            row_weight=8 if short else 1,
+            rows_first=rows_first,
+            second_driver=mirror if driver.triangular else None,
         )
 
     def _driver(self, problem: Problem) -> TiledDriver:
@@ -207,6 +235,7 @@ class Tiled(CpuKernel):
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
-        by_tile = finish is not None and problem.k >= 32 * dot.group
-        parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile)
+        triangular = self._is_triangular(problem)
+        by_tile = finish is not None and (triangular or problem.k >= 32 * dot.group)
+        parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile, triangular)
         return TiledDriver(target, dot, finish, problem.accumulate, *parts)

@@ -115,10 +115,10 @@ def itemsize(array: Ref) -> Value:
 
 
 @contextmanager
-def without_gil(f: Function, worthwhile: Value) -> Iterator[None]:
+def without_gil(f: Function, worthwhile: Value) -> Iterator[Value]:
     state = f.variable(null(f))
     with f.when(worthwhile):
         state.set(f.call("PyEval_SaveThread", POINTER))
-    yield
+    yield state.get()
     with f.when(worthwhile):
         f.call("PyEval_RestoreThread", None, state)

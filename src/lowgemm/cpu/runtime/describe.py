@@ -56,7 +56,10 @@ class Arguments(Structure):
 class Key(Structure):
     _fields_ = (
         ("classes", c_uint8 * 4),  # of m, n, k and the batch
-        ("form", c_uint8),  # bit 0: a is a matrix; 1: b is; 2: b is packed; 3: out is given
+        (
+            "form",
+            c_uint8,
+        ),  # bit 0: a is a matrix; 1: b is; 2: b is packed; 3: out is given; 4: b is a.T
         ("types", c_uint8 * SLOTS),  # NumPy's number plus 1, or 0 for an empty slot
         ("steps", c_uint8 * SLOTS),  # 4 * down + across
         ("widths", c_uint8 * Slot.STAGE),  # of the integers that were scanned, or 0
@@ -110,6 +113,7 @@ class Describe(Routine):
             reader.broadcast(slot)
         reader.fold_batch()
         reader.classify()
+        reader.notice_symmetry()
         f.ret(1)
 
 
@@ -302,6 +306,21 @@ class _Reader:
                         job.views[slot].down = job.views[slot].batch[axis]
                 job.m = m * job.batch[axis]
             job.rank = axis
+
+    def notice_symmetry(self) -> None:
+        """Whether b is a's transpose, with the same zero point."""
+        f, job, types = self.f, self.job, self.key.types
+        a, b = job.views[Slot.A], job.views[Slot.B]
+        with f.when(a.data.eq(b.data)):
+            same = f.variable(job.m.eq(job.n) & types[Slot.A].eq(types[Slot.B]) & self.packed.eq(0))
+            same.set(same & a.down.eq(b.across) & a.across.eq(b.down))
+            with f.loop(0, job.rank) as axis:
+                same.set(same & a.batch[axis].eq(b.batch[axis]))
+            zeros = []
+            for slot in (Slot.A_ZERO, Slot.B_ZERO):
+                same.set(same & self.call.arrays[slot].eq(0))
+                zeros.append(types[slot].ne(0).select(job.views[slot].scalar, 0))
+            self.key.form |= (same & zeros[0].eq(zeros[1])).select(16, 0).to(np.dtype(np.uint8))
 
     def classify(self) -> None:
         f, call, job, key = self.f, self.call, self.job, self.key

@@ -25,7 +25,7 @@ from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, Value, Variable
 from lowgemm.cpu.kernels.abi import Launch, Slot
-from lowgemm.cpu.runtime import compiler, cpython, pool, scratch, tasks
+from lowgemm.cpu.runtime import compiler, cpython, pool, progress, scratch, tasks
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
@@ -35,13 +35,14 @@ DEFAULT_OPTIONS = (None, sys.intern("raise"), False, None)
 
 # From here up, a result is aligned to cache lines: split stores would cost more than the view does.
 _ALIGNED_RESULT_BYTES = 32 << 10
+_LONG_JOB = 200  # times the work that pays for a thread: about half a millisecond
 _BYTE = np.dtype(np.uint8)
 
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyErr_Clear PyBytes_FromStringAndSize PyBytes_AsString PyTuple_New
     PyTuple_SetItem PyDict_GetItem PyLong_FromLongLong PyList_GetItem PyList_SetItem
     PyObject_CallOneArg PyEval_SaveThread PyEval_RestoreThread PyArray_NewFromDescr PyArray_Return
-    PyArray_SetBaseObject
+    PyArray_SetBaseObject PyThread_get_thread_ident
 """
 
 
@@ -52,6 +53,7 @@ class Entry(Routine):
     measure_widths: MeasureWidths
     run_task: tasks.RunTask
     share: pool.Share
+    poll: progress.Poll
 
     parameters = (POINTER, POINTER, I64)
     returns = POINTER
@@ -92,7 +94,11 @@ class Entry(Routine):
             if given:
                 state.hold(state.result, call.arrays[Slot.OUT])
             else:
-                state.allocate_result(launch)
+                for stores in f.either(launch.result_type.ne(0)):
+                    if stores:
+                        state.allocate_result(launch)
+                    else:
+                        state.hold(state.result, owner)  # anything but None says that it ran
         with f.when(call.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)):
             self._run(f, state, launch)
         result = state.result.get()
@@ -112,19 +118,33 @@ class Entry(Routine):
 
         with f.when(job.threads > 1):
             pool.prepare(f)
-        with cpython.without_gil(f, worth > 0):
+        job.poll, job.cancelled = null(f), 0
+        with cpython.without_gil(f, worth > 0) as python:
+            with f.when(worth >= _LONG_JOB):
+                job.poll, job.python, job.caller = (
+                    f.address_of(self.poll),
+                    python,
+                    progress.this_thread(f),
+                )
+                job.polled = job.done = 0
             with f.when(launch.transposed.ne(0)):
                 _transpose(f, job)
-            for shared in f.either(pool.reserve(f, job.threads > 1)):
-                if shared:
-                    f.run(self.share, job.address)
-                else:
-                    job.threads = 1
-                    tasks.divide(f, job)
-                    memory = tasks.claim_scratch(f, job, 0)
-                    with f.loop(0, job.tasks) as task:
-                        f.run(self.run_task, job.address, task, memory)
+            with f.loop(0, launch.second_driver.eq(0).select(1, 2)) as phase:
+                job.driver = phase.eq(0).select(launch.driver, launch.second_driver)
+                self._run_tasks(f, job)
         state.return_scratch()
+        state.fail_if(job.cancelled.ne(0))
+
+    def _run_tasks(self, f: Function, job: Ref) -> None:
+        for shared in f.either(pool.reserve(f, job.threads > 1)):
+            if shared:
+                f.run(self.share, job.address)
+            else:
+                job.threads = 1
+                tasks.divide(f, job)
+                memory = tasks.claim_scratch(f, job, 0)
+                with f.loop(0, job.tasks) as task:
+                    f.run(self.run_task, job.address, task, 0, memory)
 
 
 def _transpose(f: Function, job: Ref) -> None:
@@ -171,11 +191,14 @@ class _Call:
             self.let_go()
             self.f.ret(self.incref(self.f.symbol("none")))
 
-    def checked(self, new: Value) -> Value:
-        """Pass on the exception if a new object could not be made."""
-        with self.f.when(new.eq(0)):
+    def fail_if(self, condition: Value) -> None:
+        """Pass on the exception that is set."""
+        with self.f.when(condition):
             self.let_go()
             self.f.ret(null(self.f))
+
+    def checked(self, new: Value) -> Value:
+        self.fail_if(new.eq(0))
         return new
 
     def new_tuple(self, items: list[Value]) -> Value:
@@ -280,7 +303,13 @@ def routine(target: Target) -> Entry:
     work = pool.Work(target, run_task)
     share = pool.Share(target, work, pool.Worker(target, work), pool.Guest(target, work))
     return Entry(
-        target, Describe(target), OutIsSeparate(target), MeasureWidths(target), run_task, share
+        target,
+        Describe(target),
+        OutIsSeparate(target),
+        MeasureWidths(target),
+        run_task,
+        share,
+        progress.Poll(target),
     )
 
 

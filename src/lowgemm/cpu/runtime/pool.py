@@ -22,6 +22,7 @@ from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
 from lowgemm.cpu.kernels.abi import Job, Launch
 from lowgemm.cpu.runtime import compiler, cpython, tasks
+from lowgemm.cpu.runtime.progress import INTERVAL_MS
 from lowgemm.model import forking
 
 MAX_THREADS = 256
@@ -74,7 +75,13 @@ def _pool() -> Pool:
 
 
 def imports() -> dict[str, int]:
-    names = ("allocate_lock", "acquire_lock", "release_lock", "start_new_thread")
+    names = (
+        "allocate_lock",
+        "acquire_lock",
+        "acquire_lock_timed",
+        "release_lock",
+        "start_new_thread",
+    )
     with forking.lock:
         pool = ctypes.addressof(_pool())
     return {"pool": pool} | cpython.addresses(f"PyThread_{name}" for name in names)
@@ -127,7 +134,7 @@ class Work(Routine):
             owner = seats[(number + distance) % threads]
             task = f.atomic("add", owner.member("next_task").address, 1)
             leave_if(task >= owner.end_task)
-            f.run(self.run_task, job_address, task, scratch)
+            f.run(self.run_task, job_address, task, number, scratch)
 
 
 @dataclass(frozen=True)
@@ -223,7 +230,16 @@ class Share(Routine):
             with f.when(~f.compare_exchange(state, State.ASSIGNED, State.IDLE)):
                 _spin_while(f, state, State.RUNNING)
                 with f.when(f.compare_exchange(state, State.RUNNING, State.AWAITED)):
-                    _acquire(f, seat.done)
+                    self._await(f, Ref(f, job_address, Job), seat)
+
+    def _await(self, f: Function, job: Ref, seat: Ref) -> None:
+        timeout, uninterrupted = job.poll.eq(0).select(-1, 1000 * INTERVAL_MS), f.constant(0, I32)
+        with f.repeat() as leave_if:
+            leave_if(
+                f.call("PyThread_acquire_lock_timed", I32, seat.done, timeout, uninterrupted).eq(1)
+            )
+            with f.when(job.poll.ne(0)):
+                f.call_address(job.poll, I64, job.address, 0)
 
     def _hire(self, f: Function, pool: Ref, wanted: Value) -> None:
         with f.repeat() as leave_if:

@@ -65,9 +65,12 @@ def divide(f: Function, job: Ref) -> None:
 class RunTask(Routine):
     """Tasks are numbered by batch, then columns, then rows, so neighbours share a block of B."""
 
-    parameters = (POINTER, I64, POINTER)  # the job, the task's number, the thread's scratch
+    # the job, the task's number, and the thread's number and scratch
+    parameters = (POINTER, I64, I64, POINTER)
 
-    def emit(self, f: Function, job_address: Value, number: Value, scratch: Value) -> None:
+    def emit(
+        self, f: Function, job_address: Value, number: Value, seat: Value, scratch: Value
+    ) -> None:
         job, block = Ref(f, job_address, Job), Ref.on_stack(f, Block)
         launch, rest = Ref(f, job.launch, Launch), f.variable(number)
 
@@ -81,6 +84,13 @@ class RunTask(Routine):
                 stop.set((start + (each + (index < extra).to(I64)) * unit).min(size))
             return start.get(), stop - start
 
+        with f.when(job.cancelled.ne(0)):
+            f.ret()
+        with f.when(launch.rows_first.ne(0)):  # swap the two lowest digits of the number
+            blocks = job.row_blocks * job.column_blocks
+            row, column = rest % blocks // job.column_blocks, rest % job.column_blocks
+            rest.set(rest // blocks * blocks + column * job.row_blocks + row)
+        block.seat = seat
         block.row, block.rows = share(job.m, launch.row_unit, job.row_blocks)
         block.column, block.columns = share(job.n, launch.column_unit, job.column_blocks)
         first_item, block.items = share(job.items, f.constant(1), job.item_blocks)
@@ -92,4 +102,4 @@ class RunTask(Routine):
             rest.set(rest // job.batch[axis])
             with f.loop(0, job.slots) as slot:
                 block.matrix[slot] += job.views[slot].batch[axis] * index
-        f.call_address(launch.driver, None, job_address, block.address, scratch)
+        f.call_address(job.driver, None, job_address, block.address, scratch)

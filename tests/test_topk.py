@@ -1,0 +1,99 @@
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import LAYOUTS, placed, seeded, values
+
+import lowgemm as lg
+from lowgemm import reference
+from lowgemm.api import topk as module
+
+every_metric = pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
+
+
+def check(queries, corpus, k, metric, prepare=lambda corpus: corpus):
+    actual, expected = (
+        lg.topk(queries, prepare(corpus), k, metric=metric),
+        reference.topk(queries, corpus, k, metric),
+    )
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_array_equal(got, wanted, strict=True)
+
+
+@every_metric
+@pytest.mark.parametrize("types", [(np.int8, np.int8), (np.uint8, np.int8), (np.bool_, np.uint8)])
+def test_any_size_and_layout(metric, types):
+    rng = seeded(metric, str(types))
+    for q, k in itertools.product((1, 3, 17, 70), (1, 10, 500)):
+        n, depth = rng.integers(1, (400, 150))
+        queries = placed(values(rng, types[0], q, depth), rng.choice(LAYOUTS))
+        corpus = placed(values(rng, types[1], n, depth), rng.choice(LAYOUTS[:3]))
+        check(queries, corpus, k, metric)
+        if n != depth:
+            check(queries, corpus, k, metric, lambda corpus: lg.pack(corpus.T))
+    check(queries, corpus[: depth + 1], 3, metric, np.ndarray.tolist)
+
+
+@every_metric
+@pytest.mark.parametrize("q", [1, 40])
+def test_ties_zero_vectors_threads_and_chunks(metric, q, monkeypatch):
+    monkeypatch.setattr(module, "_CHUNK_ROWS", 7001)
+    rng = seeded(q)
+    queries, corpus = (
+        rng.integers(-1, 2, shape, np.int8).repeat(40, 1) for shape in ((q, 4), (20_000, 4))
+    )
+    queries[1:2] = 0
+    for threads in (1, 2, 5):
+        lg.set_num_threads(threads)
+        check(queries, corpus, 300, metric)
+
+
+@every_metric
+def test_empty_inputs_and_one_query(metric):
+    x = values(seeded(), np.int8, 5, 7)
+    for queries, corpus, k in [(x[:0], x, 2), (x, x[:0], 2), (x, x, 0), (x[:, :0], x[:, :0], 2)]:
+        check(queries, corpus, k, metric)
+    assert_array_equal(lg.topk(x[3], x, 2, metric=metric)[1], lg.topk(x, x, 2, metric=metric)[1][3])
+    check(x, x, 2, metric, lg.pack)
+
+
+def test_the_scores_never_exist_as_a_matrix(tmp_path):
+    corpus = np.lib.format.open_memmap(tmp_path / "corpus.npy", "w+", np.int8, (200_000, 32))
+    corpus[:] = values(seeded(), np.int8, *corpus.shape)
+    lg.set_num_threads(1)
+    queries = np.array(corpus[::1000])
+    lg.topk(queries, corpus, 1, metric="l2")
+    tracemalloc.start()
+    scores, indices = lg.topk(queries, corpus, 1, metric="l2")
+    assert tracemalloc.get_traced_memory()[1] < 200 * 200_000 * 4 / 20
+    tracemalloc.stop()
+    assert not scores.any()
+    assert_array_equal(indices[:, 0], np.arange(0, 200_000, 1000))
+
+
+def test_scores_at_the_limit_of_int32():
+    x = np.int8([[-128], [127]]).repeat(33025, 1)
+    check(x, x, 2, "l2")
+    with pytest.raises(OverflowError, match="K = 66050"):
+        lg.topk(np.tile(x, 2), np.tile(x, 2), 2, metric="l2")
+    check(np.tile(x // 8, 5), np.tile(x // 8, 5), 2, "l2")
+
+
+X = np.ones((3, 4), np.int8)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ((X, X.T, 1), {}, ValueError, r"\(3, 4\) and \(4, 3\)"),
+        ((X, np.float32(X), 1), {}, TypeError, "corpus must have type int8, uint8 or bool"),
+        ((X, X, -1), {}, ValueError, "k must not be negative"),
+        ((X, X, 1), {"metric": "l1"}, ValueError, "metric must be one of"),
+        ((X, np.broadcast_to(X[0], (2**32, 4)), 1), {}, ValueError, "over the limit"),
+    ],
+)
+def test_bad_arguments(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        lg.topk(*arguments, **options)
