@@ -27,11 +27,13 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork or mprote
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def kernels_of(family):
+def kernels_of(family, methods=("sweep", "dots", "tiled")):
     return [
         kernel
         for kernel in lg.kernels()
-        if f"_{family}_" in kernel.name and ONLY_ISA in (None, str(kernel.isa))
+        if f"_{family}_" in kernel.name
+        and kernel.method in methods
+        and ONLY_ISA in (None, str(kernel.isa))
     ]
 
 

@@ -15,6 +15,7 @@ from lowgemm.api.run import Context, consider, limited, planned_threads
 from lowgemm.cpu.runtime import entry
 from lowgemm.model.problem import Problem
 from lowgemm.selection import rule, tuning
+from lowgemm.selection.registry import Preferred
 from lowgemm.selection.rule import Candidate
 
 
@@ -37,12 +38,17 @@ class Plan:
         self.workspace_bytes = planned_threads(kernel, problem, self._context) * kernel.workspace(
             problem
         )
-        self._out, self._options = call.out, call._replace(kernel=kernel)[3:]
+        self._out, self._options = (
+            call.out,
+            call._replace(kernel=Preferred(kernel, call.kernel))[3:],
+        )
 
     def __call__(
         self, a: npt.ArrayLike, b: npt.ArrayLike, out: Any = None, workspace: Any = None
     ) -> Any:
         """Run the planned kernel. `out` defaults to the one given to `plan`, if any was.
+
+        Operands that it cannot take, such as wider values, go to the best kernel that can.
 
         `workspace` is any writable, contiguous buffer of `workspace_bytes`, used by one call at a
         time. With it and `out`, the call allocates nothing large.

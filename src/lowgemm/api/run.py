@@ -15,7 +15,7 @@ from lowgemm.cpu.runtime import entry, progress
 from lowgemm.model.kernel import Kernel
 from lowgemm.model.problem import Array, Problem
 from lowgemm.selection import registry, rule
-from lowgemm.selection.rule import Candidate, Select
+from lowgemm.selection.rule import BUILT_IN, Candidate, Select
 
 _MAX_REMEMBERED = 4096  # kinds of call, at under 1 KB each
 _SLICE_BYTES = 256 << 20
@@ -72,6 +72,7 @@ def low_bits(values: Array) -> Array:
 
 def limited(context: Context, kernel: Kernel, problem: Problem, choice: registry.Choice) -> Context:
     """With no more threads than the choice's workspace limit has room for."""
+    choice = choice.otherwise if isinstance(choice, registry.Preferred) else choice
     if not isinstance(choice, Select) or choice.workspace_limit is None:
         return context
     room = max(choice.workspace_limit // max(kernel.workspace(problem), 1), 1)
@@ -101,9 +102,7 @@ def run(choice: Choice, context: Context) -> Any:
     context = limited(context, kernel, problem, call.kernel)
     deepest = min(kernel.max_depth(problem), _streaming_depth(problem))
     if problem.k > deepest:
-        return _in_slices(
-            call._replace(kernel=kernel), problem, deepest, context._replace(launches={})
-        )
+        return _in_slices(call, kernel, problem, deepest, context._replace(launches={}))
     check_workspace(
         context.workspace, kernel.workspace(problem) if context.workspace is not None else 0
     )
@@ -131,12 +130,14 @@ def _streaming_depth(problem: Problem) -> int:
     return max(_SLICE_BYTES // max(bytes_per_k, 1), 1 << 15)
 
 
-def _in_slices(call: Call, problem: Problem, depth: int, context: Context) -> Any:
+def _in_slices(call: Call, kernel: Kernel, problem: Problem, depth: int, context: Context) -> Any:
     a, b, total = call.a, np.asarray(call.b), np.zeros(call.shape, call.result_type)
     if call.accumulate:
         total[...] = call.out
     # A triangle is mirrored over what `out` held, so symmetric slices are added up here.
+    pinned = registry.Preferred(kernel, BUILT_IN)
     summing = call._replace(
+        kernel=pinned,
         out=None if problem.symmetric else total,
         accumulate=not problem.symmetric,
         dtype=total.dtype,
@@ -145,7 +146,6 @@ def _in_slices(call: Call, problem: Problem, depth: int, context: Context) -> An
     for start in range(0, a.shape[-1], depth):
         part = slice(start, start + depth)
         operands = {"a": a[..., part], "b": b[part] if b.ndim == 1 else b[..., part, :]}
-        # A slice's values are never wider than the whole's, so the kernel can take it.
         result = run(
             consider(summing._replace(**operands, bias=None if start else call.bias)), context
         )

@@ -15,7 +15,6 @@ from lowgemm.api.call import Call
 from lowgemm.api.execute import dispatch
 from lowgemm.api.packed import Packed
 from lowgemm.api.run import Context
-from lowgemm.api.wide import BUILT_IN
 from lowgemm.cpu.kernels.top import HEADER
 from lowgemm.cpu.norms import squared_norms
 from lowgemm.cpu.runtime import pool
@@ -23,6 +22,7 @@ from lowgemm.cpu.runtime import progress as bars
 from lowgemm.model.numbers import Range, as_array, count, one_of
 from lowgemm.model.problem import Array, StageKind
 from lowgemm.model.stages import Stage
+from lowgemm.selection.rule import BUILT_IN
 
 _MAX_ROWS = 2**32 - 1
 _CHUNK_ROWS = 1 << 18

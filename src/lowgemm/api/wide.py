@@ -12,15 +12,13 @@ from lowgemm.api.call import Call
 from lowgemm.api.operands import batch_shape, result_shape
 from lowgemm.api.run import Choice, Context, check_workspace, consider, low_bits, run
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.model.kernel import Attribute
 from lowgemm.model.numbers import Range
 from lowgemm.model.problem import Array
-from lowgemm.selection.rule import Select
+from lowgemm.selection.rule import BUILT_IN
 
 Product = Callable[[Array, Array], Array]
 
 _INT64 = np.dtype(np.int64)
-BUILT_IN = Select(require=Attribute.BUILT_IN)
 
 
 def true_sum(call: Call, choice: Choice, context: Context) -> Array:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cli import info
+from lowgemm.cpu import catalog
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.model.problem import Array
 
@@ -27,6 +28,7 @@ _FAMILIES: dict[str, tuple[list[str], dict[str, Any]]] = {
 }
 # Ragged on every axis, deep enough for several slabs, and large enough for threads.
 _SHAPES = ((9, 150, 131), (37, 203, 330), (11, 21, 4200))
+_SCANNED_SHAPES = ((97, 150, 131), (101, 99, 4204))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,13 +50,24 @@ def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Arra
 def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
     rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[kernel.dot.name]
     for pair in pairs:
-        for m, n, k in _SHAPES:
+        for m, n, k in _SHAPES if kernel.method != "winograd" else _SCANNED_SHAPES:
             a, b = map(_values, (rng, rng), pair.split(), ((m, k), (k, n)))
+            if kernel.method == "winograd":  # bool is narrow on any CPU, without a scan
+                a, b = (x >> 2 if catalog.gains_from_narrow_bytes() else x > 0 for x in (a, b))
             b = np.asfortranarray(b) if kernel.method == "dots" else b
             yield a, b, options
     if kernel.dot.name == "int8":
         stage = lg.Requantize(rng.uniform(1e-5, 1e-4, n), zero=3)
-        yield a, b, {"a_zero": 120, "b_zero": b[1], "bias": b[2], "output": stage}
+        yield (
+            a,
+            b,
+            {
+                "a_zero": 120,
+                "b_zero": 0 if kernel.method == "winograd" else b[1],
+                "bias": b[2],
+                "output": stage,
+            },
+        )
     if kernel.method == "tiled":
         yield a, lg.pack(np.asfortranarray(b)), options
 

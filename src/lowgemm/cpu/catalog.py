@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from lowgemm.cpu import isa
+from lowgemm.cpu import host, isa
 from lowgemm.cpu.kernels.dots import DotProducts
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.sweep import Sweeping
 from lowgemm.cpu.kernels.tiled import Tiled
+from lowgemm.cpu.kernels.winograd import Winograd
 
-_METHODS = (Sweeping, DotProducts, Tiled)
+_METHODS = (Sweeping, DotProducts, Tiled, Winograd)
 
 
 @functools.cache
@@ -20,5 +21,12 @@ def kernels() -> tuple[CpuKernel, ...]:
         for instruction_set in isa.usable()
         for dot in instruction_set.dots
         for method in _METHODS
-        if method is Tiled or not dot.tiled_only
+        if method.suits(instruction_set, dot)
+    )
+
+
+def gains_from_narrow_bytes() -> bool:
+    """Whether scanning 8-bit operands can lead to a faster kernel here."""
+    return (
+        any(isinstance(kernel, Winograd) for kernel in kernels()) and host.has_spare_vector_pipes()
     )

@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lowgemm.cpu import isa
+from lowgemm.cpu import catalog, isa
 from lowgemm.cpu.kernels.abi import SLOTS, Launch, Slot
 from lowgemm.cpu.kernels.driver import Schedule
 from lowgemm.cpu.kernels.method import CpuKernel
@@ -42,7 +42,11 @@ def describe(
     """The arguments must be valid, and in the entry's order."""
     for array in arguments[: Slot.STAGE]:
         dtype = getattr(array, "dtype", None)
-        if dtype is not None and widths.lacks_scanner(dtype):
+        if (
+            dtype is not None
+            and widths.lacks_scanner(dtype)
+            and (dtype.itemsize > 1 or catalog.gains_from_narrow_bytes())
+        ):
             widths.set_scanner(dtype, compiler.address(Scan(isa.best().target, dtype)))
     key, m, n, k, batch = entry.enter(None, None, *arguments)
     fields = Key.from_buffer_copy(key if isinstance(key, bytes) else key[0])
@@ -69,6 +73,8 @@ def describe(
     stage_parameters = tuple(filter(None, parameters))
     arrays = (a, b, out, factors, a_zero, b_zero, bias)
     problem = Problem(m, n, k, batch, *arrays, stage, stage_parameters, packed, accumulate)
+    if ranges and all(Range(-64, 63).holds(x) for x in ranges[:2]):
+        problem = replace(problem, spans=(ranges.a, ranges.b))
     if not problem.stores:
         problem = replace(problem, out=Layout(result_type, Step.UNIT, Step.UNIT))
     uniform = not any(x and (x.down or x.across) for x in (bias, *stage_parameters))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import bisect
 import enum
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
+
+if TYPE_CHECKING:
+    from lowgemm.model.numbers import Range
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -82,6 +85,7 @@ class Problem:
     stage_parameters: tuple[Layout, ...] = ()
     packed: bool = False
     accumulate: bool = False
+    spans: tuple[Range, Range] | None = None  # of a and b, if both are known to have under 8 bits
     symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
     device: str = "cpu"
 
@@ -113,6 +117,7 @@ class Problem:
             b=self.a.transposed(),
             out=self.out.transposed(),
             factors=self.factors[::-1],
+            spans=self.spans and self.spans[::-1],
             a_zero=self.b_zero and self.b_zero.transposed(),
             b_zero=self.a_zero and self.a_zero.transposed(),
             bias=self.bias and self.bias.transposed(),

@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowgemm.cpu import catalog
 from lowgemm.model.kernel import Attribute, Kernel
@@ -14,7 +14,15 @@ from lowgemm.model.problem import Problem
 from lowgemm.selection import rule
 from lowgemm.selection.rule import Candidate, Select
 
-Choice = str | Select | Kernel | None
+
+class Preferred(NamedTuple):
+    """A plan's kernel, and what to choose from for values or layouts that it cannot take."""
+
+    kernel: Kernel
+    otherwise: Any
+
+
+Choice = str | Select | Kernel | Preferred | None
 
 launches: dict[Any, Any] = {}  # what `matmul` has chosen, by kind of call
 _registered: dict[str, Kernel] = {}
@@ -64,6 +72,9 @@ def checked(choice: Any) -> Choice:
 
 def candidates(problem: Problem, choice: Choice) -> tuple[Candidate, ...]:
     """A forced kernel is judged like any other; it merely has no rivals."""
+    if isinstance(choice, Preferred):
+        first = candidates(problem, choice.kernel)
+        return first if rule.best(first) else candidates(problem, choice.otherwise)
     on_gpu = problem.device != "cpu"
     if isinstance(choice, Kernel):
         if on_gpu and Attribute.BUILT_IN not in choice.attributes:
@@ -78,7 +89,7 @@ def candidates(problem: Problem, choice: Choice) -> tuple[Candidate, ...]:
 
 def holds_for_size_class(choice: Choice) -> bool:
     """Whether the choice may be remembered. Users' kernels rule that out: they see exact sizes."""
-    return not _registered or isinstance(choice, Kernel)
+    return not _registered or isinstance(choice, Kernel | Preferred)
 
 
 @functools.lru_cache(maxsize=256)

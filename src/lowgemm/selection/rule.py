@@ -66,6 +66,9 @@ class Select:
         return None
 
 
+BUILT_IN = Select(require=Attribute.BUILT_IN)
+
+
 class Candidate(NamedTuple):
     """A kernel's standing for one problem."""
 

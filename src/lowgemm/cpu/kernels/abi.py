@@ -53,6 +53,7 @@ class Scratch(Structure):
         ("sums", c_int64),
         ("row_sums", c_int64),
         ("column_sums", c_int64),
+        ("terms", c_int64),  # for a method's own use
         ("line_stride", c_int64),  # of an operand packed as lines
         ("sums_stride", c_int64),
         ("nbytes", c_int64),

@@ -77,7 +77,7 @@ class Task:
         layout = self.launch.scratch
         self.packed_a, self.packed_b = scratch + layout.a, scratch + layout.b
         self.row_sums, self.column_sums = scratch + layout.row_sums, scratch + layout.column_sums
-        self.line_stride = layout.line_stride
+        self.line_stride, self.terms = layout.line_stride, scratch + layout.terms
         self.own_sums, self.own_sums_stride = scratch + layout.sums, layout.sums_stride
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
         self._poll = self.job.poll
@@ -178,7 +178,15 @@ def padded_stride(nbytes: int) -> int:
 
 
 def lay_out_scratch(
-    dot: Dot, rows: int, columns: int, *, lines: int, line_bytes: int, panels: int = 0, sums: bool
+    dot: Dot,
+    rows: int,
+    columns: int,
+    *,
+    lines: int,
+    line_bytes: int,
+    panels: int = 0,
+    terms: int = 0,
+    sums: bool,
 ) -> Scratch:
     """For a block of sums, some packed lines and some bytes of panels."""
     line_stride = padded_stride(line_bytes)
@@ -189,6 +197,7 @@ def lay_out_scratch(
         a=round_up(lines, dot.lanes) * line_stride + CACHE_LINE,
         b=panels + dot.overrun * bool(panels),
         sums=rows * stride * sums,
+        terms=terms,
         row_sums=(rows + dot.lanes) * dot.line_sums.itemsize,
         column_sums=(columns + dot.lanes) * dot.line_sums.itemsize,
     )

@@ -32,6 +32,11 @@ class CpuKernel(Kernel, abc.ABC):
         if not isa.target.features:
             self.attributes |= Attribute.NAIVE
 
+    @staticmethod
+    def suits(isa: Isa, dot: Dot) -> bool:
+        """Whether the method is offered on this dot."""
+        return not dot.tiled_only
+
     @abc.abstractmethod
     def layout_refusal(self, problem: Problem) -> str | None:
         """Why the method cannot read the operands this way round."""

@@ -11,7 +11,7 @@ from lowgemm.cpu.codegen.values import FLAG, I64, POINTER, U64, DType, Value
 from lowgemm.model.numbers import Range
 
 NEGATIVE = 0x80  # in a width: set if any value is; the other bits count those of the magnitude
-_LEAST_BITS = 7  # narrower values all behave alike
+_LEAST_BITS = 5  # narrower values all behave alike
 _CHUNK = 2048  # elements between looks at whether the answer is already the widest
 
 
@@ -71,6 +71,8 @@ class Scan(Routine):
             width.set(
                 _width(f, *(shuffles.reduce(x.get(), Value.__or__) for x in (magnitudes, signs)))
             )
-            with f.when(width.eq(width_of_range(Range.of_type(dtype)))):
-                f.ret(width)
+            widest = width_of_range(Range.of_type(dtype))
+            # Bytes are scanned only in the hope that they have a bit to spare.
+            with f.when((width & ~NEGATIVE) >= 7 if dtype.itemsize == 1 else width.eq(widest)):
+                f.ret(widest)
         f.ret(width)

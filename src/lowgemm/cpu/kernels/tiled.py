@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lowgemm.cpu import host
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.values import FLAG, Value
-from lowgemm.cpu.kernels import cost, epilogue, panels
+from lowgemm.cpu.isa.base import Dot, Isa
+from lowgemm.cpu.kernels import cost, epilogue
+from lowgemm.cpu.kernels import panels as prepacked
+from lowgemm.cpu.kernels.abi import Scratch
 from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
     Driver,
@@ -31,17 +34,21 @@ from lowgemm.model.problem import SIZE_CLASSES, Problem, Step
 
 # Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
 _MAX_SUMS_BYTES = 2 << 20
-_MAX_COLUMNS = 2048
+MAX_COLUMNS = 2048
 _TALL_BLOCK = 4096
 
 
-class _Panels(NamedTuple):
+class Panels(NamedTuple):
     """A task's columns of B, for one slab."""
 
     first: Value
     column_bytes: Value
     skipped: Value  # the bytes of each column that belong to earlier slabs
     sums: Value
+    starts: Value  # what the tile's accumulators start from, for each column
+
+    def at(self, dot: Dot, column: Value, width: Value) -> Value:
+        return self.first + column * self.column_bytes + width.round_up(dot.lanes) * self.skipped
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,7 @@ class TiledDriver(Driver):
     a_in_place: bool
     a_offset: int
     finishes_tiles: bool  # as opposed to whole bands
+    strip_unit: int
     triangular: bool  # whether tiles below the diagonal are left out
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
@@ -62,7 +70,7 @@ class TiledDriver(Driver):
                 self.dot.end(f)
                 f.ret()
         for slab in task.slabs():
-            b = self._panels(task, item, slab)
+            b = self.panels(task, item, slab)
             block = task.patch(item)._replace(column_sums=b.sums)
             with f.loop(0, task.rows, height) as first:
                 # With one slab, every band uses the same few rows of scratch.
@@ -76,12 +84,12 @@ class TiledDriver(Driver):
                         task.finish(item, band)
 
     def _multiply_band(
-        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, b: _Panels
+        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, b: Panels
     ) -> None:
         dot = self.dot
-        a, a_stride = self._band_of_a(f, task, item, slab, band)
+        a, a_stride = self.band_of_a(f, task, item, slab, band)
         weight = slab.last.select(-self.a_offset, 0)
-        for row, height in strips(f, band.rows, dot.rows, dot.strip_unit):
+        for row, height in strips(f, band.rows, dot.rows, self.strip_unit):
             start = f.constant(0)
             if self.triangular:
                 below = (task.block.row + band.row + row - task.block.column).max(0)
@@ -89,7 +97,7 @@ class TiledDriver(Driver):
             with f.loop(start, band.columns, dot.columns) as column:
                 width = (band.columns - column).min(dot.columns)
                 tile = band.part(dot, row, height, column, width)
-                panel = b.first + column * b.column_bytes + width.round_up(dot.lanes) * b.skipped
+                panel = b.at(dot, column, width)
                 f.run(
                     self.tile,
                     *(height, width, slab.depth, a + row * a_stride, a_stride, panel),
@@ -97,7 +105,7 @@ class TiledDriver(Driver):
                         tile.sums,
                         tile.sums_stride,
                         task.adds_to_sums(slab),
-                        tile.column_sums,
+                        b.starts + column * dot.line_sums.itemsize,
                         weight,
                     ),
                 )
@@ -105,21 +113,21 @@ class TiledDriver(Driver):
                     with f.when(slab.last):
                         task.finish(item, tile)
 
-    def _panels(self, task: Task, item: Value, slab: Slab) -> _Panels:
+    def panels(self, task: Task, item: Value, slab: Slab) -> Panels:
         dot, source, start = self.dot, task.columns_of_b(item, slab), task.block.column
         size = self.tile.b.stored.itemsize
         if self.pack_b is None:
-            column_bytes = panels.column_bytes(dot, task.k, size)
-            first = source.origin + panels.panels_offset(dot, task.job.n) + start * column_bytes
-            sums = source.origin + panels.SUMS_OFFSET + start * dot.line_sums.itemsize
-            return _Panels(first, column_bytes, slab.start * size, sums)
-        column_bytes = panels.column_bytes(dot, slab.depth, size)
+            column_bytes = prepacked.column_bytes(dot, task.k, size)
+            first = source.origin + prepacked.panels_offset(dot, task.job.n) + start * column_bytes
+            sums = source.origin + prepacked.SUMS_OFFSET + start * dot.line_sums.itemsize
+            return Panels(first, column_bytes, slab.start * size, sums, sums)
+        column_bytes = prepacked.column_bytes(dot, slab.depth, size)
         with task.unless_just_packed(source, start):
             stride = column_bytes * dot.columns
             task.pack(self.pack_b, source, task.packed_b, stride, task.column_sums, slab)
-        return _Panels(task.packed_b, column_bytes, task.f.constant(0), task.column_sums)
+        return Panels(task.packed_b, column_bytes, task.f.constant(0), *[task.column_sums] * 2)
 
-    def _band_of_a(
+    def band_of_a(
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch
     ) -> tuple[Value, Value]:
         """Its first row and their stride: in place if that is possible, and else a copy."""
@@ -142,11 +150,16 @@ class TiledDriver(Driver):
 class Tiled(CpuKernel):
     method = "tiled"
     reads_packed = True
+    deepest = 1 << 20  # of a slab
+
+    @staticmethod
+    def suits(isa: Isa, dot: Dot) -> bool:
+        return True
 
     def layout_refusal(self, problem: Problem) -> str | None:
         return None
 
-    def _a_in_place(self, problem: Problem) -> bool:
+    def a_in_place(self, problem: Problem) -> bool:
         dot, (a, _) = self.dot, self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
         readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
@@ -158,31 +171,38 @@ class Tiled(CpuKernel):
         large = problem.m > 2 * self.dot.columns and problem.k >= 32 * self.dot.group
         return problem.symmetric and large and problem.out.across == Step.UNIT
 
+    def multiplying_cycles(self, problem: Problem) -> float:
+        vectors, groups = ceil_div(problem.n, self.dot.lanes), ceil_div(problem.k, self.dot.group)
+        return self.dot.step_cycles(problem.m, vectors) * groups
+
+    def scratch(self, **sizes: Any) -> Scratch:
+        return lay_out_scratch(self.dot, **sizes)
+
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
-        cycles = 380 + dot.step_cycles(m, vectors) * ceil_div(k, dot.group)
+        cycles = 380 + self.multiplying_cycles(problem)
         cycles += 25 * strips * across + 0.37 * m * vectors * dot.registers
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
             cycles += cost.pack_panels(dot, Order.of_columns(problem.b), n, k)
-        if not self._a_in_place(problem):
+        if not self.a_in_place(problem):
             pack = cost.pack_panels if dot.by_lane else cost.pack_lines
             cycles += pack(dot, Order.of_rows(problem.a), m, k)
         return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
 
     def schedule(self, problem: Problem) -> Schedule:
-        dot, caches, driver = self.dot, host.caches(), self._driver(problem)
+        dot, caches, driver = self.dot, host.caches(), self.driver(problem)
         a_size, b_size = driver.pack_a.reader.result.itemsize, driver.tile.b.stored.itemsize
         # A block of B fills half of L2. A deep one saves passes over the sums; a wide one saves
         # passes over A, and reads a row-major B in longer runs, which matters most with few rows.
         streams_b = driver.pack_b and driver.pack_b.order is Order.ACROSS_LINES and problem.m <= 128
         widest = (16 if streams_b else 4) * dot.columns
-        deepest = min(caches.l2 // 2 // (widest * b_size), dot.max_steps * dot.group)
+        deepest = min(caches.l2 // 2 // (widest * b_size), dot.max_steps * dot.group, self.deepest)
         depth = fit(problem.k, deepest, dot.elements)
-        columns = fit(problem.n, min(caches.l2 // 2 // (depth * b_size), _MAX_COLUMNS), dot.columns)
+        columns = fit(problem.n, min(caches.l2 // 2 // (depth * b_size), MAX_COLUMNS), dot.columns)
 
         # A band's sums and its copy of A stay in L1, but transposing takes whole cache lines of A.
         sums_bytes = padded_stride(columns * dot.sums.itemsize)
@@ -195,8 +215,9 @@ class Tiled(CpuKernel):
         rows, kept = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band
         if problem.k > depth or problem.k == SIZE_CLASSES[-1]:
             rows = kept = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
-        scratch = lay_out_scratch(
-            *(dot, kept, columns),
+        scratch = self.scratch(
+            rows=kept,
+            columns=columns,
             lines=band,
             line_bytes=depth * a_size,
             panels=0 if problem.packed else depth * columns * b_size,
@@ -213,18 +234,18 @@ class Tiled(CpuKernel):
             second_driver=mirror if driver.triangular else None,
         )
 
-    def _driver(self, problem: Problem) -> TiledDriver:
+    def driver(self, problem: Problem) -> TiledDriver:
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)
-        in_place, finish, pack_b = self._a_in_place(problem), None, None
+        in_place, finish, pack_b = self.a_in_place(problem), None, None
         if problem.packed:
-            stored = panels.panel_type(b.values)
+            stored = prepacked.panel_type(b.values)
             from_panel = Reader(stored, stored, b.result)
         else:
             summing = bool(a.offset or problem.a_zero)
             pack_b = PackPanels(target, dot, b, Order.of_columns(problem.b), summing)
             from_panel = Reader.plain(b.result)
         # Where the tile converts A itself, the rare copy of A must leave it unconverted.
-        to_band = Reader.plain(panels.panel_type(a.stored)) if in_place else a
+        to_band = Reader.plain(prepacked.panel_type(a.stored)) if in_place else a
         packing = (to_band, Order.of_rows(problem.a), bool(problem.b_zero))
         pack_a: Pack = PackLines(target, dot, *packing)
         if dot.by_lane:
@@ -237,5 +258,5 @@ class Tiled(CpuKernel):
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
         triangular = self._is_triangular(problem)
         by_tile = finish is not None and (triangular or problem.k >= 32 * dot.group)
-        parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile, triangular)
+        parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile, dot.strip_unit, triangular)
         return TiledDriver(target, dot, finish, problem.accumulate, *parts)

@@ -1,7 +1,7 @@
 """Putting into a call's key how wide its integers are.
 
 That decides which kernels may take wide operands, and whether the result can overflow. Bytes are
-not scanned: their type says enough.
+scanned only as the operands of a large product, on a CPU that can gain from it.
 """
 
 from __future__ import annotations
@@ -23,20 +23,22 @@ from lowgemm.cpu.runtime import cpython
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, extent, itemsize
 from lowgemm.cpu.runtime.describe import Arguments, Call
 
-_WIDE = [np.dtype(code) for code in "hHiIlLqQ"]  # NumPy numbers them consecutively
+_INTEGERS = [np.dtype(code) for code in "bBhHiIlLqQ"]  # NumPy numbers them consecutively
 _WRAP = sys.intern("wrap")
+_LARGE = 96  # rows, columns and depth from which a scan of bytes costs under a tenth of the product
+_MOST_BYTES = 1 << 29  # a larger operand may be on disk, where a second pass is dear
 _ELEMENTS_UNDER_GIL = 1 << 15
 
 # A `Scan` for each type, compiled when that type is first seen.
-_scanners = (ctypes.c_void_p * (_WIDE[-1].num + 1))()
+_scanners = (ctypes.c_void_p * (_INTEGERS[-1].num + 1))()
 
 
 def lacks_scanner(dtype: DType) -> bool:
-    return dtype in _WIDE and not _scanners[dtype.num]
+    return dtype in _INTEGERS and not _scanners[dtype.num]
 
 
 def set_scanner(dtype: DType, address: int) -> None:
-    for alias in _WIDE:
+    for alias in _INTEGERS:
         if alias == dtype:
             _scanners[alias.num] = address
 
@@ -58,14 +60,28 @@ class MeasureWidths(Routine):
         with f.loop(0, call.job.slots.min(Slot.STAGE)) as slot:
             number = call.key.types[slot].to(I64) - 1
             matters = (slot < Slot.OUT) | checked & (slot.ne(Slot.OUT) | accumulates)
-            with f.when((number >= _WIDE[0].num) & (number <= _WIDE[-1].num) & matters):
-                for is_array in f.either(call.arrays[slot].ne(0)):
-                    if is_array:
-                        width = self._scan(f, Ref(f, call.arrays[slot], NdArray))
-                    else:
-                        width = scan.width_of_value(f, call.job.views[slot].scalar)
-                    call.key.widths[slot] = width
+            job, scanner = (
+                call.job,
+                f.load(f.symbol("scanners") + number.max(0).min(_INTEGERS[-1].num) * 8, POINTER),
+            )
+            hopeful = (slot < Slot.OUT) & (job.m.min(job.n).min(job.k) >= _LARGE) & scanner.ne(0)
+            hopeful &= job.m.max(job.n) <= _MOST_BYTES // job.k.max(_LARGE)
+            matters &= (number > np.dtype(np.uint8).num) | hopeful
+            with f.when((number >= _INTEGERS[0].num) & (number <= _INTEGERS[-1].num) & matters):
+                mirrors_a = slot.eq(Slot.B) & (call.key.form & 16).ne(0)
+                with f.when(mirrors_a):
+                    call.key.widths[slot] = call.key.widths[Slot.A]
+                with f.when(~mirrors_a):
+                    self._measure(f, call, slot)
         f.ret(1)
+
+    def _measure(self, f: Function, call: Ref, slot: Value) -> None:
+        for is_array in f.either(call.arrays[slot].ne(0)):
+            if is_array:
+                width = self._scan(f, Ref(f, call.arrays[slot], NdArray))
+            else:
+                width = scan.width_of_value(f, call.job.views[slot].scalar)
+            call.key.widths[slot] = width
 
     def _scan(self, f: Function, array: Ref) -> Value:
         number = Ref(f, array.dtype, Descr).number.to(I64)

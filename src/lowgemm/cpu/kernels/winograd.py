@@ -1,0 +1,244 @@
+"""Past the multiply peak on narrow values, by Winograd's inner-product identity.
+
+For two adjacent groups of K, (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1. So one multiply
+and two byte adds replace two multiplies, at the price of a term for each row and one for each
+column. Two rows in three go this way, which fills the add pipes and the multiply pipes equally.
+
+The sums must fit the bytes that the dot takes. So A spans at most 64 values and is shifted to
+start at 0, B lies in -64..63, and a0 gets 64 more, which keeps a0 + b1 unsigned.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lowgemm.cpu import host
+from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen.function import Function, Span
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.values import I8, I32, I64, POINTER, U8, U64, Value
+from lowgemm.cpu.isa.base import Dot, Isa, TileCall
+from lowgemm.cpu.kernels.abi import Scratch
+from lowgemm.cpu.kernels.driver import Slab, Task, padded_stride
+from lowgemm.cpu.kernels.epilogue import Patch
+from lowgemm.cpu.kernels.reader import Reader
+from lowgemm.cpu.kernels.tile import Tile, store_sums
+from lowgemm.cpu.kernels.tiled import MAX_COLUMNS, Panels, Tiled, TiledDriver
+from lowgemm.model.numbers import Range
+from lowgemm.model.problem import Problem
+
+ROWS, _TRIPLE, _VECTORS = 12, 3, 2  # 24 accumulators, 4 vectors of B, 2 of A and 2 sums
+_PAIR = 8  # elements of K in one step
+_B_VALUES = Range(-64, 63)
+_MAX_DEPTH = 2048
+_STRIDE = padded_stride(_MAX_DEPTH + 4)  # a constant, so that 12 rows need one address register
+_ROW_TERM = _MAX_DEPTH  # where in its line a row's term is kept
+_TERMS_APART = MAX_COLUMNS * I32.itemsize  # between the column terms of the two kinds of row
+
+
+def _is_paired(row: int) -> bool:
+    return row % _TRIPLE != _TRIPLE - 1
+
+
+def _sum_steps(
+    f: Function,
+    dot: Dot,
+    depth: Value,
+    panel: Value,
+    step: Value,
+    starts: list[list[Value]],
+    groups: list[Callable[[Span, int], Value]],
+) -> list[list[Value]]:
+    """`step` is the bytes of one group of the panel, and `groups[row](span, half)` a broadcast of A."""
+    accs = [[f.variable(start) for start in row] for row in starts]
+    for span in f.spans(depth, [_PAIR], tail=dot.group):
+        halves, first = range(span.width // dot.group), panel + span.start // dot.group * step
+        b = [
+            [
+                f.load(first + step * h + v * dot.elements, I8, dot.elements)
+                for v in range(len(starts[0]))
+            ]
+            for h in halves
+        ]
+        for number, (row, group) in enumerate(zip(accs, groups, strict=True)):
+            a = [group(span, h) for h in halves]
+            for v, acc in enumerate(row):
+                if len(halves) == 2 and _is_paired(number):
+                    acc.set(dot.multiply(f, acc, a[0] + b[1][v].to(U8), a[1].to(I8) + b[0][v]))
+                else:
+                    for h in halves:
+                        acc.set(dot.multiply(f, acc, a[h], b[h][v]))
+    return [[acc.get() for acc in row] for row in accs]
+
+
+@dataclass(frozen=True)
+class ShiftRows(Routine):
+    """Shifts a band of packed rows where they lie, and puts each one's term at the end of its line."""
+
+    dot: Dot
+    shift: int
+
+    parameters = (POINTER, I64, I64)  # the band, its rows and its depth
+
+    def emit(self, f: Function, band: Value, rows: Value, depth: Value) -> None:
+        dot, paired_depth, lanes = self.dot, depth // _PAIR * _PAIR, range(self.dot.elements)
+        extra = f.constant([-_B_VALUES.low * (lane % _PAIR < dot.group) for lane in lanes], U8)
+        with f.loop(0, rows) as row:
+            line, term = band + row * _STRIDE, f.variable(dot.zero(f))
+            paired = (row % _TRIPLE).ne(_TRIPLE - 1).select(paired_depth, 0)
+            with f.loop(0, depth, dot.elements) as k:
+                inside = f.constant(lanes, I8) < (paired - k).max(0).min(dot.elements).to(I8)
+                x = f.load(line + k, U8, dot.elements) + (inside.select(extra, 0) + self.shift)
+                f.store(line + k, x)
+                second = (inside.select(x, 0).view(U64) >> 32).view(I8)  # a1 under a0, and zeros
+                term.set(dot.multiply(f, term, x, second))
+            # The column terms hold the product of the two shifts already.
+            shifts = (paired // 2 * (self.shift * (self.shift - _B_VALUES.low))).to(I32)
+            f.store(line + _ROW_TERM, shuffles.reduce(term.get(), Value.__add__) - shifts)
+
+
+@dataclass(frozen=True)
+class ColumnTerms(Routine):
+    """What a row of zeros would sum to, for each kind of row."""
+
+    dot: Dot
+    shift: int
+
+    parameters = (I64, I64, POINTER, POINTER)  # columns, depth, the panel, and the terms
+
+    def emit(self, f: Function, columns: Value, depth: Value, panel: Value, terms: Value) -> None:
+        dot = self.dot
+
+        def zeros(row: int) -> Callable[[Span, int], Value]:
+            def group(span: Span, half: int) -> Value:
+                extra = span.width == _PAIR and not half and _is_paired(row)
+                return f.constant(self.shift - _B_VALUES.low * extra, U8, dot.elements)
+
+            return group
+
+        step = columns.round_up(dot.lanes) * dot.group
+        for width in f.switch(columns.ceil_div(dot.lanes), range(1, dot.vectors + 1)):
+            starts = [[dot.zero(f)] * width] * _TRIPLE
+            paired, _, plain = _sum_steps(
+                f, dot, depth, panel, step, starts, list(map(zeros, range(_TRIPLE)))
+            )
+            store_sums(f, [(terms, paired), (terms + _TERMS_APART, plain)], add=False)
+
+
+@dataclass(frozen=True)
+class PairedTile(Tile):
+    """Its `column_sums` are the column terms. It goes over a panel in halves."""
+
+    def emit(self, f: Function, *args: Value) -> None:
+        dot, t = self.dot, TileCall(*args)
+        with f.loop(0, t.columns, _VECTORS * dot.lanes) as first:
+            count = (t.columns - first).min(_VECTORS * dot.lanes)
+            shape = (t.rows - 1) // _TRIPLE * _VECTORS + (count - 1) // dot.lanes
+            for case in f.switch(shape, range(ROWS // _TRIPLE * _VECTORS)):
+                self._half(
+                    f, t, first, count, (case // _VECTORS + 1) * _TRIPLE, case % _VECTORS + 1
+                )
+
+    def _half(
+        self, f: Function, t: TileCall, first: Value, count: Value, height: int, width: int
+    ) -> None:
+        dot, lines = self.dot, [t.a + row * _STRIDE for row in range(height)]
+        starts = []
+        for row, line in enumerate(lines):
+            terms = t.column_sums + first * I32.itemsize + _TERMS_APART * (not _is_paired(row))
+            columns = [
+                -f.load(terms + v * dot.lanes * I32.itemsize, I32, dot.lanes) for v in range(width)
+            ]
+            starts.append(
+                [x - f.load(line + _ROW_TERM, I32) if _is_paired(row) else x for x in columns]
+            )
+
+        def of(line: Value) -> Callable[[Span, int], Value]:
+            return lambda span, half: self.a.broadcast(f, dot, line + span.start + half * dot.group)
+
+        step = t.columns.round_up(dot.lanes) * dot.group
+        sums = _sum_steps(
+            f, dot, t.depth, t.panel + first * dot.group, step, starts, list(map(of, lines))
+        )
+        for adding in f.either(t.add.ne(0)):
+            for row, vectors in enumerate(sums):
+                with f.when(t.rows > row) if row > height - _TRIPLE else contextlib.nullcontext():
+                    address = t.sums + t.sums_stride * row + first * I32.itemsize
+                    store_sums(f, [(address, vectors)], adding, count - (width - 1) * dot.lanes)
+
+
+@dataclass(frozen=True)
+class WinogradDriver(TiledDriver):
+    shift_rows: ShiftRows
+    column_terms: ColumnTerms
+
+    def panels(self, task: Task, item: Value, slab: Slab) -> Panels:
+        f, dot, found = task.f, self.dot, super().panels(task, item, slab)
+        with f.loop(0, task.columns, dot.columns) as column:
+            width = (task.columns - column).min(dot.columns)
+            f.run(
+                self.column_terms,
+                width,
+                slab.depth,
+                found.at(dot, column, width),
+                task.terms + column * I32.itemsize,
+            )
+        return found._replace(starts=task.terms)
+
+    def band_of_a(
+        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch
+    ) -> tuple[Value, Value]:
+        a, stride = super().band_of_a(f, task, item, slab, band)
+        f.run(self.shift_rows, a, band.rows, slab.depth)
+        return a, stride
+
+
+class Winograd(Tiled):
+    method = "winograd"
+    deepest = _MAX_DEPTH
+
+    def __init__(self, isa: Isa, dot: Dot) -> None:
+        super().__init__(isa, replace(dot, rows=ROWS))
+
+    @staticmethod
+    def suits(isa: Isa, dot: Dot) -> bool:
+        """It needs unsigned by signed bytes, and 32 registers."""
+        return (
+            dot.group == 4
+            and dot.partner(I8) == U8
+            and isa.target.registers == 32
+            and not dot.own_tile
+        )
+
+    def layout_refusal(self, problem: Problem) -> str | None:
+        a, b = problem.spans or (None, None)
+        if not (a and b and a.high - a.low < 64 and _B_VALUES.holds(b)):
+            return (
+                "needs one operand of 6 bits and one of 7, and a product large enough to scan them"
+            )
+        return "takes no zero point for the 7-bit operand" if problem.b_zero else None
+
+    def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        return Reader(problem.a.dtype, I8, I8), Reader(problem.b.dtype, I8, I8)
+
+    def a_in_place(self, problem: Problem) -> bool:
+        return False
+
+    def multiplying_cycles(self, problem: Problem) -> float:
+        """Where adds share pipes with multiplies, as on Intel's CPUs, this is slower."""
+        speed = 1.35 if host.has_spare_vector_pipes() else 0.75
+        return super().multiplying_cycles(replace(problem, m=problem.m + 3)) / speed
+
+    def driver(self, problem: Problem) -> TiledDriver:
+        plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans else 0
+        tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False)
+        parts = (routine(self.target, self.dot, shift) for routine in (ShiftRows, ColumnTerms))
+        return WinogradDriver(
+            *(vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}).values(), *parts
+        )
+
+    def scratch(self, **sizes: Any) -> Scratch:
+        return super().scratch(**sizes | {"line_bytes": _STRIDE, "terms": 2 * _TERMS_APART})
