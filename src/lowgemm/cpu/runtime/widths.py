@@ -65,7 +65,7 @@ class MeasureWidths(Routine):
                 f.load(f.symbol("scanners") + number.max(0).min(_INTEGERS[-1].num) * 8, POINTER),
             )
             hopeful = (slot < Slot.OUT) & (job.m.min(job.n).min(job.k) >= _LARGE) & scanner.ne(0)
-            hopeful &= job.m.max(job.n) <= _MOST_BYTES // job.k.max(_LARGE)
+            hopeful &= job.m.max(job.n) <= f.constant(_MOST_BYTES) // job.k.max(_LARGE)
             matters &= (number > np.dtype(np.uint8).num) | hopeful
             with f.when((number >= _INTEGERS[0].num) & (number <= _INTEGERS[-1].num) & matters):
                 mirrors_a = slot.eq(Slot.B) & (call.key.form & 16).ne(0)
