@@ -270,6 +270,11 @@ class Function:
                     self.store(staging, value)
                     self._copy(address, stride, staging, None, value, count)
 
+    def prefetch(self, address: Value) -> None:
+        """Any address will do, as this never faults."""
+        read, nearest, data = (self.constant(flag, I32) for flag in (0, 3, 1))
+        self.call("llvm.prefetch.p0", None, address, read, nearest, data)
+
     def _maskable(self, vector: Value, stride: Value | None) -> bool:
         return stride is None and vector.dtype.itemsize >= self.target.maskable_bytes
 

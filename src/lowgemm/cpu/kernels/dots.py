@@ -22,6 +22,7 @@ from lowgemm.cpu.kernels.driver import (
     Schedule,
     Task,
     fit,
+    is_far,
     lay_out_scratch,
     round_up,
 )
@@ -33,6 +34,7 @@ from lowgemm.cpu.kernels.tile import store_sums
 from lowgemm.model.problem import Problem, Step
 
 _WIDE = 4  # lines of the wide operand read together
+_LOOKAHEAD = 2048  # bytes
 _MAX_SUMS = 8192  # of one task
 
 
@@ -50,6 +52,7 @@ class Dots(Routine):
     thin: Reader
     wide_is_a: bool
     summing: bool  # whether the epilogue wants the sums of the wide lines
+    lookahead: int  # bytes to prefetch ahead, or 0
 
     # depth; the wide lines, their number and stride; the same for the thin; sums and their stride;
     # the wide lines' own sums, and whether to write them; whether to add to both
@@ -103,6 +106,8 @@ class Dots(Routine):
             for line, row, total in zip(lines, accs, totals, strict=True):
                 address = line + ks.start * self.wide.stored.itemsize
                 wide = self.wide.load(f, address, ks.width, ks.count)
+                if self.lookahead:
+                    f.prefetch(address + self.lookahead)
                 for acc, other in zip(row, thin, strict=True):
                     acc.set(dot.multiply(f, acc, wide, other))
                 if self.summing:
@@ -202,7 +207,15 @@ class DotProducts(CpuKernel):
             dot,
             Epilogue.of(target, problem, dot, *offsets, folded=False),
             problem.accumulate,
-            Dots(target, dot, wide, Reader.plain(thin.result), wide_is_a, bool(seen.b_zero)),
+            Dots(
+                target,
+                dot,
+                wide,
+                Reader.plain(thin.result),
+                wide_is_a,
+                bool(seen.b_zero),
+                _LOOKAHEAD * is_far(seen.m * seen.k * wide.stored.itemsize),
+            ),
             PackLines(
                 target, dot, thin, Order.of_columns(seen.b), bool(wide.offset or seen.a_zero)
             ),

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lowgemm.cpu import host
 from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
@@ -170,6 +171,11 @@ def round_up(size: int, multiple: int) -> int:
 def fit(size: int, room: int, unit: int) -> int:
     """A block size in whole units: enough for `size`, or else the most that fits `room`."""
     return max(unit, min(round_up(size, unit), room // unit * unit))
+
+
+def is_far(nbytes: int) -> bool:
+    """Whether an operand of this size comes from far enough for prefetching to pay."""
+    return nbytes > 4 * host.caches().l2
 
 
 def padded_stride(nbytes: int) -> int:

@@ -54,6 +54,7 @@ class Tile(Routine):
     a: Reader
     b: Reader
     folds: bool  # whether sums start from `weight` times the column sums
+    lookahead: int  # rows of A beyond the tile's first that it prefetches, or 0
 
     parameters = (I64, I64, I64, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64)
 
@@ -78,6 +79,10 @@ class Tile(Routine):
             group = t.panel + k * (width * dot.lanes * b_size)
             addresses = (group + v * dot.elements * b_size for v in range(width))
             columns = (self.b.load(f, address, dot.elements) for address in addresses)
+            if self.lookahead:  # at the pace of reading, which covers rows that follow each other
+                f.prefetch(
+                    t.a + t.a_stride * self.lookahead + k * (height * self.a.stored.itemsize)
+                )
             factors = self._factors(f, t, height, k)
             # The operand that takes fewer registers is held, and the other passes through.
             if dot.by_lane:

@@ -20,6 +20,7 @@ from lowgemm.cpu.kernels.driver import (
     Slab,
     Task,
     fit,
+    is_far,
     lay_out_scratch,
     padded_stride,
     round_up,
@@ -36,6 +37,7 @@ from lowgemm.model.problem import SIZE_CLASSES, Problem, Step
 _MAX_SUMS_BYTES = 2 << 20
 MAX_COLUMNS = 2048
 _TALL_BLOCK = 4096
+_LOOKAHEAD = 24  # rows; hardware alone does not keep up with several slow streams
 
 
 class Panels(NamedTuple):
@@ -251,7 +253,12 @@ class Tiled(CpuKernel):
         if dot.by_lane:
             pack_a = PackPanels(target, dot.for_a, *packing)
         tile = Tile(
-            target, dot, a if in_place else Reader.plain(a.result), from_panel, bool(a.offset)
+            target,
+            dot,
+            a if in_place else Reader.plain(a.result),
+            from_panel,
+            bool(a.offset),
+            _LOOKAHEAD * (in_place and is_far(problem.m * problem.k * a.stored.itemsize)),
         )
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)

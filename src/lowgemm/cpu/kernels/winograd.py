@@ -234,7 +234,7 @@ class Winograd(Tiled):
 
     def driver(self, problem: Problem) -> TiledDriver:
         plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans else 0
-        tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False)
+        tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False, 0)
         parts = (routine(self.target, self.dot, shift) for routine in (ShiftRows, ColumnTerms))
         return WinogradDriver(
             *(vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}).values(), *parts
