@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy.typing as npt
 
@@ -15,7 +17,25 @@ from lowgemm.selection.registry import Choice, launches
 
 _CONTEXT = Context(launches)
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _quick_without_options(full: Function) -> Function:
+    """Filling in eleven keyword defaults takes CPython half as long as a whole tiny product."""
+
+    @functools.wraps(full)
+    def matmul(a: Any, b: Any, **options: Any) -> Any:
+        if options:
+            return full(a, b, **options)
+        result = entry.enter(
+            launches, None, a, b, None, 0, 0, None, None, None, "raise", False, None
+        )
+        return multiply(Call(a, b), _CONTEXT) if result is None else result
+
+    return cast(Function, matmul)
+
+
+@_quick_without_options
 def matmul(
     a: npt.ArrayLike,
     b: npt.ArrayLike,

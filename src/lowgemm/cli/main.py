@@ -7,14 +7,14 @@ import sys
 from collections.abc import Sequence
 
 import lowgemm as lg
-from lowgemm.cli import explain, info, verify
+from lowgemm.cli import bench, explain, info, verify
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="lowgemm", description=lg.__doc__)
     parser.add_argument("--version", action="version", version=lg.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, explain, verify):
+    for module in (info, explain, verify, bench):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
@@ -22,6 +22,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except (ValueError, TypeError, MemoryError, lg.NoKernelError) as error:
+    except (ValueError, TypeError, MemoryError, OSError, lg.NoKernelError) as error:
         print(f"lowgemm: {error}", file=sys.stderr)
         return 2

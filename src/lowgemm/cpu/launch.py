@@ -73,8 +73,9 @@ def describe(
     stage_parameters = tuple(filter(None, parameters))
     arrays = (a, b, out, factors, a_zero, b_zero, bias)
     problem = Problem(m, n, k, batch, *arrays, stage, stage_parameters, packed, accumulate)
-    if ranges and all(Range(-64, 63).holds(x) for x in ranges[:2]):
-        problem = replace(problem, spans=(ranges.a, ranges.b))
+    if ranges:
+        a_span, b_span = (x if Range(-64, 63).holds(x) else None for x in ranges[:2])
+        problem = replace(problem, spans=(a_span, b_span))
     if not problem.stores:
         problem = replace(problem, out=Layout(result_type, Step.UNIT, Step.UNIT))
     uniform = not any(x and (x.down or x.across) for x in (bias, *stage_parameters))

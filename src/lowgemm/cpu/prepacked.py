@@ -38,7 +38,8 @@ class Panels(NamedTuple):
         total = math.prod(batch) * nbytes
         storage = scratch.aligned(total + dot.overrun)[:total].reshape(*batch, nbytes)
         down, across = b.strides[-2:]
-        order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, Order.NEITHER)
+        gathered = Order.GATHER_ACROSS if abs(across) < abs(down) else Order.GATHER_ALONG
+        order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, gathered)
         is_float = kept.kind == "f"
         reader = Reader.plain(halves.carrier(kept)) if is_float else Reader(b.dtype, values, kept)
         pack = _PACK(compiler.address(PackPanels(isa.target, dot, reader, order, not is_float)))

@@ -34,6 +34,7 @@ class Step(enum.IntEnum):
     NONE = 0  # a parameter with one value for the whole axis
     UNIT = 1
     STRIDED = 2
+    SHORTER = 3  # in an operand that is strided both ways, the axis with the shorter stride
 
 
 class Layout(NamedTuple):
@@ -85,7 +86,7 @@ class Problem:
     stage_parameters: tuple[Layout, ...] = ()
     packed: bool = False
     accumulate: bool = False
-    spans: tuple[Range, Range] | None = None  # of a and b, if both are known to have under 8 bits
+    spans: tuple[Range | None, Range | None] = (None, None)  # of a and b, where under 8 bits
     symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
     device: str = "cpu"
 
@@ -117,7 +118,7 @@ class Problem:
             b=self.a.transposed(),
             out=self.out.transposed(),
             factors=self.factors[::-1],
-            spans=self.spans and self.spans[::-1],
+            spans=self.spans[::-1],
             a_zero=self.b_zero and self.b_zero.transposed(),
             b_zero=self.a_zero and self.a_zero.transposed(),
             bias=self.bias and self.bias.transposed(),

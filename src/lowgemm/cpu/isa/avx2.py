@@ -2,9 +2,10 @@
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I32, Value
+from lowgemm.cpu.codegen.values import I8, I16, I32, U8, DType, Value
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
+from lowgemm.model.numbers import Range
 
 
 class Vpmaddwd(arithmetic.Pairs):
@@ -15,6 +16,23 @@ class Vpmaddwd(arithmetic.Pairs):
 
 class Bytes(Vpmaddwd, arithmetic.WidenedBytes):
     """`vpmaddubsw` would take bytes as they are, but it saturates each pair at 16 bits."""
+
+
+class Vpmaddubsw(arithmetic.Bytes):
+    """Bytes as they are, for a B so small that no pair can saturate: 2 * 255 * 64 < 2**15."""
+
+    name = "int7"
+    group = 4
+    tiled_only = True
+    b_values = Range(-64, 63)
+
+    def partner(self, factor: DType) -> DType:
+        return U8 if factor == I8 else I8
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        unsigned, signed = (a, b) if a.dtype == U8 else (b, a)
+        pairs = f.call("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed, lanes=16)
+        return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.like(1), lanes=8)
 
 
 class Words(Vpmaddwd, arithmetic.Words): ...
@@ -31,6 +49,7 @@ ISA = Isa(
     dots=(
         # 12 accumulators, 2 vectors of B, a broadcast of A and a product take all 16 registers.
         Bytes(lanes=8, rows=6, vectors=2, cycles=0.55),
+        Vpmaddubsw(lanes=8, rows=5, vectors=2, cycles=0.95),
         Words(lanes=8, rows=2, vectors=2, cycles=1.3),
         WrappingWords(lanes=8, rows=6, vectors=2, cycles=0.55),
         arithmetic.Ints(lanes=4, rows=6, vectors=2, cycles=0.6),

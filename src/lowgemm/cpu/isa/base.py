@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.codegen.values import I32, I64, DType, Value
+from lowgemm.model.numbers import Range
 
 
 class TileCall(NamedTuple):
@@ -47,6 +48,7 @@ class Dot(abc.ABC):
     max_steps: ClassVar[int] = 1 << 40  # before an accumulator must be finished
     exact_depth: ClassVar[int] = 0  # the K up to which `sums` cannot wrap, if that is of any use
 
+    b_values: ClassVar[Range | None] = None  # that a scan must have found B to lie in
     any_signs: ClassVar[bool] = False  # whether the tile takes bytes of A as they are, whatever B's
     rows_together: ClassVar[int] = 1  # in one accumulator of the tile
     row_unit: ClassVar[int] = 1  # rows are read in multiples of this

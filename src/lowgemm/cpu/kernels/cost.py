@@ -20,7 +20,7 @@ def pack_lines(dot: Dot, order: Order, lines: int, depth: int) -> float:
     steps = ceil_div(depth, dot.elements)
     if order is Order.ALONG_LINES:
         return 110 + lines * (1.4 + 2 * steps)
-    if order is Order.NEITHER:
+    if order.gathers:
         return _gather(lines, depth)
     return 160 + ceil_div(lines, dot.lanes) * (
         3.6 * dot.lanes * steps + 4.9 * ceil_div(depth, dot.group)
@@ -31,7 +31,7 @@ def pack_panels(dot: Dot, order: Order, lines: int, depth: int) -> float:
     vectors, groups = ceil_div(lines, dot.lanes), ceil_div(depth, dot.group)
     if order is Order.ACROSS_LINES:
         return 16 + vectors * groups * (6.2 if dot.group == 1 else 3.7)
-    if order is Order.NEITHER:
+    if order.gathers:
         return _gather(vectors * dot.lanes, depth)
     return 57 + vectors * (4.4 * dot.lanes * ceil_div(depth, dot.elements))
 

@@ -9,7 +9,7 @@ import sys
 from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen.function import CACHE_LINE
-from lowgemm.cpu.codegen.values import DType
+from lowgemm.cpu.codegen.values import I8, DType
 from lowgemm.cpu.isa import is_default, packer
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels import cost
@@ -110,6 +110,7 @@ class CpuKernel(Kernel, abc.ABC):
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
         """B keeps its values, so that its packed form suits any A; A gives way where it must."""
         a_values, b_values = problem.factors
+        b_values = I8 if self.dot.b_values else b_values
         factor: DType = self.dot.factor(b_values)
         partner = self.dot.factor(a_values) if self.dot.any_signs else self.dot.partner(factor)
         a = Reader(problem.a.dtype, a_values, partner)

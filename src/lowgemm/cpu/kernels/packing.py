@@ -24,13 +24,23 @@ class Order(enum.Enum):
 
     ALONG_LINES = enum.auto()
     ACROSS_LINES = enum.auto()
-    NEITHER = enum.auto()
+    GATHER_ALONG = enum.auto()  # none are adjacent, and these are the nearest
+    GATHER_ACROSS = enum.auto()
+
+    @property
+    def gathers(self) -> bool:
+        return self in (Order.GATHER_ALONG, Order.GATHER_ACROSS)
+
+    @property
+    def is_across(self) -> bool:
+        return self in (Order.ACROSS_LINES, Order.GATHER_ACROSS)
 
     @staticmethod
     def of_rows(layout: Layout) -> Order:
         if layout.across == Step.UNIT:
             return Order.ALONG_LINES
-        return Order.ACROSS_LINES if layout.down == Step.UNIT else Order.NEITHER
+        by_step = {Step.UNIT: Order.ACROSS_LINES, Step.SHORTER: Order.GATHER_ACROSS}
+        return by_step.get(layout.down, Order.GATHER_ALONG)
 
     @staticmethod
     def of_columns(layout: Layout) -> Order:
@@ -69,9 +79,12 @@ class Pack(Routine):
     @abc.abstractmethod
     def copy(self, f: Function, source: Source, to: Value, stride: Value, sums: Value) -> None: ...
 
+    def gap(self, source: Source) -> Value | None:
+        return source.line_stride if self.order.gathers else None
+
     def along_line(self, f: Function, source: Source, line: Value, depth: Span) -> Value:
         address = source.origin + line * source.line_stride + depth.start * source.depth_stride
-        stride = source.depth_stride if self.order is Order.NEITHER else None
+        stride = source.depth_stride if self.order.gathers else None
         return self.reader.load(f, address, depth.width, depth.count, stride)
 
 
@@ -100,12 +113,14 @@ class PackPanels(Pack):
                     total = dot.add_up(f, total, vector.to(dot.factor(vector.dtype)))
                 f.store(address, total)
 
-        if self.order is Order.ACROSS_LINES:
+        if self.order.is_across:
             # A few source rows at a time, from end to end, so that they stream from memory.
-            for depth in f.spans(source.depth, [4 * dot.group], tail=dot.group):
+            for depth in f.spans(
+                source.depth, [(1 if self.order.gathers else 4) * dot.group], tail=dot.group
+            ):
                 for lines in f.spans(source.lines, [dot.span], tail=dot.lanes):
                     groups = self.reader.interleaved(
-                        f, dot, source.origin, source.depth_stride, depth, lines
+                        f, dot, source.origin, source.depth_stride, depth, lines, self.gap(source)
                     )
                     for v, column in enumerate(zip(*groups, strict=True)):
                         for group, vector in enumerate(column):
@@ -134,7 +149,7 @@ class PackLines(Pack):
 
     def copy(self, f: Function, source: Source, to: Value, stride: Value, sums: Value) -> None:
         dot, dtype = self.dot, self.reader.result
-        if self.order is Order.ACROSS_LINES:
+        if self.order.is_across:
             self._transpose(f, source, to, stride)
         else:
             with f.loop(0, source.lines) as line:
@@ -166,7 +181,7 @@ class PackLines(Pack):
                 origin = source.origin + k * source.depth_stride
                 for depth in f.spans((source.depth - k).min(dot.elements), [dot.group], dot.group):
                     [[vector]] = self.reader.interleaved(
-                        f, dot, origin, source.depth_stride, depth, lines
+                        f, dot, origin, source.depth_stride, depth, lines, self.gap(source)
                     )
                     f.store(corner + depth.start // dot.group * stride, vector)
                 addresses = [corner + stride * i for i in range(dot.lanes)]

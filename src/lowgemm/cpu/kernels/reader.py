@@ -77,21 +77,34 @@ class Reader:
         return shuffles.repeat(self.convert(f, group), dot.lanes)
 
     def interleaved(
-        self, f: Function, dot: Dot, origin: Value, stride: Value, depth: Span, lines: Span
+        self,
+        f: Function,
+        dot: Dot,
+        origin: Value,
+        stride: Value,
+        depth: Span,
+        lines: Span,
+        gap: Value | None = None,
     ) -> list[list[Value]]:
-        """Read a block of a matrix whose lines lie side by side, such as a row-major B.
+        """Read a block of a matrix whose lines lie side by side, such as a row-major B, or `gap` apart.
 
         Returns, for each group of depth, vectors of n0k0 n0k1 n0k2 n0k3 | n1k0 ..., with zeros
         past either edge. Only the last group may be short.
         """
-        first = origin + depth.start * stride + lines.start * self.stored.itemsize
+        first = (
+            origin
+            + depth.start * stride
+            + lines.start * (self.stored.itemsize if gap is None else gap)
+        )
         rows = []
         for k in range(depth.width):
             if depth.count is None or k <= depth.width - dot.group:
-                rows.append(self.load(f, first + stride * k, lines.width, lines.count))
+                rows.append(self.load(f, first + stride * k, lines.width, lines.count, gap))
             else:
                 exists = depth.count > k
-                row = self.load(f, first + exists.select(stride * k, 0), lines.width, lines.count)
+                row = self.load(
+                    f, first + exists.select(stride * k, 0), lines.width, lines.count, gap
+                )
                 rows.append(exists.select(row, 0))
         groups = (rows[k : k + dot.group] for k in range(0, depth.width, dot.group))
         mixed = (shuffles.interleave(group, f.target.vector_bytes) for group in groups)

@@ -159,6 +159,9 @@ class Tiled(CpuKernel):
         return True
 
     def layout_refusal(self, problem: Problem) -> str | None:
+        allowed, found = self.dot.b_values, problem.spans[1]
+        if allowed and not (found and allowed.holds(found)):
+            return "needs an operand of 7 bits, and a product large enough to scan it"
         return None
 
     def a_in_place(self, problem: Problem) -> bool:
@@ -200,7 +203,7 @@ class Tiled(CpuKernel):
         a_size, b_size = driver.pack_a.reader.result.itemsize, driver.tile.b.stored.itemsize
         # A block of B fills half of L2. A deep one saves passes over the sums; a wide one saves
         # passes over A, and reads a row-major B in longer runs, which matters most with few rows.
-        streams_b = driver.pack_b and driver.pack_b.order is Order.ACROSS_LINES and problem.m <= 128
+        streams_b = driver.pack_b and driver.pack_b.order.is_across and problem.m <= 128
         widest = (16 if streams_b else 4) * dot.columns
         deepest = min(caches.l2 // 2 // (widest * b_size), dot.max_steps * dot.group, self.deepest)
         depth = fit(problem.k, deepest, dot.elements)
@@ -210,7 +213,7 @@ class Tiled(CpuKernel):
         sums_bytes = padded_stride(columns * dot.sums.itemsize)
         row_bytes = sums_bytes * bool(driver.epilogue) + padded_stride(depth * a_size)
         band = max(2 * dot.rows, fit(problem.m, caches.l1 // 3 // row_bytes, dot.rows))
-        if driver.pack_a.order is Order.ACROSS_LINES:
+        if driver.pack_a.order.is_across:
             band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
         # A very tall A passes once, in storage order, at the price of packing B for each block.
         rows_first = problem.m == SIZE_CLASSES[-1] and problem.n > columns

@@ -214,7 +214,7 @@ class Winograd(Tiled):
         )
 
     def layout_refusal(self, problem: Problem) -> str | None:
-        a, b = problem.spans or (None, None)
+        a, b = problem.spans
         if not (a and b and a.high - a.low < 64 and _B_VALUES.holds(b)):
             return (
                 "needs one operand of 6 bits and one of 7, and a product large enough to scan them"
@@ -233,7 +233,7 @@ class Winograd(Tiled):
         return super().multiplying_cycles(replace(problem, m=problem.m + 3)) / speed
 
     def driver(self, problem: Problem) -> TiledDriver:
-        plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans else 0
+        plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans[0] else 0
         tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False, 0)
         parts = (routine(self.target, self.dot, shift) for routine in (ShiftRows, ColumnTerms))
         return WinogradDriver(

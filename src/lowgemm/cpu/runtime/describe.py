@@ -346,4 +346,6 @@ class _Reader:
 
             down = step(view.down, slot.eq(Slot.B).select(job.k, job.m))
             across = step(view.across, slot.eq(Slot.A).select(job.k, job.n))
-            key.steps[slot] = down * 4 + across
+            gathered = (slot < Slot.OUT) & down.eq(Step.STRIDED) & across.eq(Step.STRIDED)
+            shorter = (abs(view.down) < abs(view.across)).select(4, 1)
+            key.steps[slot] = down * 4 + across + gathered.select(shorter, 0)

@@ -1,0 +1,206 @@
+"""Hunts for cliffs: seeded random problems through every interface, beside the best correct peer.
+
+Sizes run from 1 to 5,000, with primes and powers of two; operands come in every storage order.
+Under LOWGEMM_ISA=avx2, set ONEDNN_MAX_CPU_ISA=AVX2 too, and pass --only-torch.
+"""
+
+import argparse
+import itertools
+import math
+import statistics
+import warnings
+
+import numpy as np
+import torch
+from threadpoolctl import threadpool_limits
+
+import lowgemm as lg
+import lowgemm.torch
+from lowgemm import reference
+from lowgemm.bench import peers
+from lowgemm.compat import mkldnn
+from lowgemm.selection import tuning
+
+PRIMES = (2, 3, 5, 7, 13, 31, 61, 127, 257, 509, 1021, 2039, 4093)
+COLD_BYTES = 96 << 20
+
+
+def sizes(rng):
+    def one():
+        kind = rng.integers(4)
+        return int(
+            (rng.choice(PRIMES), 2 ** rng.integers(13))[kind]
+            if kind < 2
+            else math.exp(rng.uniform(0, math.log(5000)))
+        )
+
+    return next(
+        shape for shape in iter(lambda: (one(), one(), one()), None) if math.prod(shape) < 2**30
+    )
+
+
+def operand(rng, rows, columns, order=None):
+    order = order or rng.choice(["C", "C", "F", "F", "padded", "strided"])
+    width = {"padded": 1 << columns.bit_length(), "strided": 2 * columns}.get(order, columns)
+    x = peers.integers(rng, np.int8, rows, width)
+    return (
+        np.asfortranarray(x)
+        if order == "F"
+        else x[:, ::2]
+        if order == "strided"
+        else x[:, :columns]
+    )
+
+
+def products(a, b):
+    """Each peer's way to the int32 product, from the operands as they are."""
+    calls = {
+        "torch": peers.torch_int8(a, b),
+        "numpy": lambda: (np.float64(a) @ np.float64(b)).astype(np.int32),
+    }
+    if min(*a.strides, *b.strides) < 1 or 1 not in a.strides or 1 not in b.strides:
+        calls["torch"] = lambda: peers.torch_int8(
+            np.ascontiguousarray(a), np.ascontiguousarray(b)
+        )()
+    # onnxruntime is given a shifted copy of A, which would spare it the cost of a view.
+    return calls | ({"ort": peers.onnx_int8(a, b, "ab")} if a.flags.c_contiguous else {})
+
+
+def plain(rng, m, n, k):
+    a, b = operand(rng, m, k), operand(rng, k, n)
+    plan = lg.plan(a, b)
+    ours = (lambda: lg.matmul(a, b), lambda: plan(a, b))[rng.integers(2)]
+    return plan.problem, ours, products(a, b)
+
+
+def tensors(rng, m, n, k):
+    a, b = operand(rng, m, k, "C"), operand(rng, k, n, rng.choice(list("CF")))
+    x, y = torch.from_numpy(a), torch.from_numpy(b)
+    return lg.plan(a, b).problem, lambda: lg.matmul(x, y), {"torch": lambda: torch._int_mm(x, y)}
+
+
+def staged(rng, m, n, k):
+    a, b, scale = operand(rng, m, k), operand(rng, k, n), rng.uniform(1e-4, 1e-3, n)
+    zeros = {
+        "a_zero": peers.integers(rng, np.int8, m, 1),
+        "b_zero": peers.integers(rng, np.int8, n),
+    }
+    zeros = dict(itertools.compress(zeros.items(), rng.integers(2, size=2)))
+    stages = [
+        lg.Requantize(scale, rounding=x) for x in ("half_even", "half_away", "double", "single")
+    ]
+    stage = (*stages, lg.Dequantize(scale, activation="relu"), None)[rng.integers(6)]
+
+    def finished(product):
+        def call():
+            sums = np.asarray(product())
+            if zeros:
+                za, zb = (np.int32(zeros.get(name, 0)) for name in ("a_zero", "b_zero"))
+                sums = sums - za * b.sum(0, np.int32) - zb * (a.sum(1, np.int32)[:, None] - k * za)
+            return sums if stage is None else reference.apply(stage, sums)
+
+        return call
+
+    theirs = {name: finished(product) for name, product in products(a, b).items()}
+    return (
+        lg.plan(a, b, **zeros, output=stage).problem,
+        lambda: lg.matmul(a, b, **zeros, output=stage),
+        theirs,
+    )
+
+
+def new_shapes(rng, m, n, k):
+    a, b = operand(rng, m + 8, k, "C"), operand(rng, k, n, "C")
+    rows = [a[: m + extra] for extra in range(8)]
+    theirs = [peers.torch_int8(x, b) for x in rows]
+    return (
+        f"{m}+ x {n} x {k}",
+        lambda: [lg.matmul(x, b) for x in rows][-1],
+        {"torch": lambda: [call() for call in theirs][-1]},
+    )
+
+
+def cold_weights(rng, m, n, k):
+    a, w = operand(rng, min(m, 32), k, "C"), operand(rng, n, k, "C")
+    w = w if k > 1 else w.repeat(2, 1)
+    a = a if k > 1 else a.repeat(2, 1)  # torch is wrong on transposed vectors
+    weights = [w.copy() for _ in range(min(COLD_BYTES // w.size + 1, 64))]
+    ours, theirs = (
+        itertools.cycle([lg.pack(x.T) for x in weights]),
+        itertools.cycle([peers.torch_int8(a, x.T) for x in weights]),
+    )
+    return (
+        f"{len(a)} x {n} x {k}",
+        lambda: lg.matmul(a, next(ours)),
+        {"torch": lambda: next(theirs)()},
+    )
+
+
+def compat(rng, m, n, k):
+    a, b = operand(rng, m, k, "F"), operand(rng, k, n, "F")
+    c, flat = np.empty(m * n, np.int32), (a.ravel("F"), b.ravel("F"))
+
+    def ours():
+        mkldnn.gemm_s8s8s32("N", "N", "F", m, n, k, 1, flat[0], m, 0, flat[1], k, 0, 0, c, m, c0)
+        return c.reshape(n, m).T
+
+    c0 = np.zeros(1, np.int32)
+    return f"{m} x {n} x {k}", ours, products(a, b)
+
+
+def layer(rng, m, n, k):
+    x, linear = torch.from_numpy(rng.standard_normal((m, k), np.float32)), torch.nn.Linear(k, n)
+    theirs = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(linear))[0]
+    ours = lowgemm.torch.quantize(linear)
+    return f"{m} x {n} x {k}", lambda: ours(x), {"torch": lambda: theirs(x)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only-torch", action="store_true")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+    threadpool_limits(1)
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    rng, ratios, slowdowns = np.random.default_rng(args.seed), [], []
+    kinds = (plain, plain, plain, staged, staged, tensors, new_shapes, cold_weights, compat, layer)
+    for kind in itertools.islice(itertools.cycle(kinds), args.count):
+        lg.set_num_threads(1)
+        what, ours, theirs = kind(rng, *sizes(rng))
+        result = np.array(ours())
+        # torch saturates under an AVX2 cap, and its layer is inexact; both still set the pace.
+        exact = kind is not layer and not args.only_torch
+        theirs = {
+            n: x
+            for n, x in theirs.items()
+            if (np.array_equal(x(), result) if exact else n == "torch")
+        }
+        if not theirs:
+            print(f"no peer is right on {kind.__name__} {what}")
+            continue
+        alone, *others = tuning.measure([ours, *theirs.values()], 4)
+        ratios.append(min(others) / alone)
+        if ratios[-1] < 0.9:
+            print(f"{ratios[-1]:.2f}x  {kind.__name__} {what}: {1e6 * alone:.1f} us", flush=True)
+        one, two = tuning.measure(
+            [lambda n=n, call=ours: (lg.set_num_threads(n), call()) for n in (1, 2)], 6
+        )
+        slowdowns.append(two / one)
+        if slowdowns[-1] > 1.1:
+            print(
+                f"two threads take {slowdowns[-1]:.2f}x  {kind.__name__} {what}: {1e6 * alone:.1f} us"
+            )
+    behind, mean = sum(ratio < 0.9 for ratio in ratios), statistics.geometric_mean(ratios)
+    print(
+        f"{behind} of {len(ratios)} under 0.9x; worst {min(ratios):.2f}x, geometric mean {mean:.2f}x"
+    )
+    print(
+        f"{sum(x > 1.1 for x in slowdowns)} over 10% slower on two threads; worst {max(slowdowns):.2f}x"
+    )
+
+
+if __name__ == "__main__":
+    main()
