@@ -1,5 +1,9 @@
+import json
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
+from support import python
 
 import lowgemm as lg
 from lowgemm import reference
@@ -21,6 +25,16 @@ def test_explain_prints_the_plan_of_those_operands(capsys):
 def test_errors_are_one_message(arguments, capsys):
     assert main(arguments) == 2
     assert capsys.readouterr().err.startswith("lowgemm: ")
+
+
+def test_bench_writes_its_figures_and_a_chart(tmp_path):
+    files = {name: tmp_path / name for name in ("json", "chart")}
+    arguments = ["bench", "tiny", *(f"--{name}={path}" for name, path in files.items())]
+    assert "10x50x20" in python(f"from lowgemm.cli.main import main; main({arguments})")
+    figures = json.loads(files["json"].read_text())
+    assert all(0 < row["floor"] < row["seconds"] for row in figures["shapes"])
+    texts = [node.text for node in ElementTree.parse(files["chart"]).iter()]
+    assert f"{figures['jobs']['tiny']:.2f}x" in texts
 
 
 def test_verify_passes_and_reports_a_wrong_element(capsys, monkeypatch):

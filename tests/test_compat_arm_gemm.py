@@ -95,7 +95,7 @@ def test_a_config_only_moves_the_default_flag():
         get_compatible_kernels(args) for args in (configured(), configured(filter="portable"))
     )
     assert [kernel[:2] for kernel in plain] == [kernel[:2] for kernel in filtered]
-    x = np.zeros((200, 200), np.int8)
+    x = np.full((200, 200), 127, np.int8)
     assert [kernel.name for kernel in plain if kernel.is_default] == [lg.plan(x, x).kernel.name]
     assert [kernel.name for kernel in filtered if kernel.is_default] == ["portable_int8_tiled"]
     assert get_gemm_method(configured(method=NATIVE, filter="portable")) == (

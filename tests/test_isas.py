@@ -13,12 +13,13 @@ from support import python
 
 import lowgemm as lg
 from lowgemm.cpu import host, isa
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.kernels.dots import DotProducts
 from lowgemm.cpu.kernels.scan import Scan
 from lowgemm.cpu.kernels.sweep import Sweeping
 from lowgemm.cpu.kernels.tiled import Tiled
-from lowgemm.cpu.runtime import compiler, entry, pool
+from lowgemm.cpu.runtime import entry, pool
 
 ISAS = {each.name: each for each in isa.ALL}
 ISAS["portable"] = dataclasses.replace(ISAS["portable"], target=Target("x86_64"))
@@ -39,7 +40,12 @@ LOOPS = {
     "avxvnni": {"int8": ("vpdpbusd", 12), "int16": ("vpdpwssd", 8), "int16wrap": ("vpdpwssd", 12)},
     "avx2": {
         **{"int8": ("vpmaddwd", 12), "int16": ("vpmaddwd", 8), "int16wrap": ("vpmaddwd", 12)},
-        **{"int32": ("vpmuldq", 12), "int64": ("vpmuludq", 18), "float32": ("vfmadd", 12)},
+        **{
+            "int32": ("vpmuldq", 12),
+            "int64": ("vpmuludq", 18),
+            "float32": ("vfmadd", 12),
+            "int7": ("vpmaddubsw", 10),
+        },
     },
     "i8mm": {"int8": ("smmla", 24)},
     "dotprod": {"int8": ("sdot", 24)},
@@ -52,6 +58,7 @@ LOOPS = {
     "portable": {"int8": ("pmaddwd", 8), "float32": ("mulps", 8)},
 }
 OPERANDS = {
+    "int7": "?",
     "int8": "i1",
     "int16": "i2",
     "int16wrap": "i2",

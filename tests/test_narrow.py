@@ -1,4 +1,4 @@
-"""The kernel for narrow values, and the scan that must prove them narrow on every call."""
+"""The kernels for narrow values, and the scan that must prove them narrow on every call."""
 
 import itertools
 
@@ -9,9 +9,14 @@ from support import LAYOUTS, check, kernels_of, placed, seeded, supports, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.cpu import catalog
+from lowgemm.cpu import catalog, host
 
-every_kernel = pytest.mark.parametrize("kernel", kernels_of("int8", ["winograd"]), ids=str)
+every_kernel = pytest.mark.parametrize(
+    "kernel", kernels_of("int8", ["winograd"]) + kernels_of("int7"), ids=str
+)
+has_winograd = pytest.mark.skipif(
+    not (kernels_of("int8", ["winograd"]) and host.has_spare_vector_pipes()), reason="needs Zen 4"
+)
 scanning = pytest.mark.skipif(not catalog.gains_from_narrow_bytes(), reason="this CPU cannot gain")
 
 
@@ -49,6 +54,19 @@ def test_the_widest_values_that_it_takes(kernel, spans):
 
 
 @scanning
+@pytest.mark.parametrize("kernel", kernels_of("int7"), ids=str)
+def test_no_pair_saturates_beside_a_full_range_operand(kernel):
+    for a_value, b_value in itertools.product(
+        (np.uint8(255), np.int8(127), np.int8(-128)), (-64, 63)
+    ):
+        a, b = np.full((99, 101), a_value), np.full((101, 97), b_value, np.int8)
+        check(kernel, a, b, a_zero=1, b_zero=2)
+        check(kernel, b.T, a.T)
+    b[-1, -1] = 64
+    assert not supports(kernel, a, b)
+
+
+@has_winograd
 def test_one_wide_value_sends_a_call_or_a_plan_to_another_kernel():
     rng = seeded()
     a, b = between(rng, -32, 31, 300, 400), between(rng, -64, 63, 400, 300)
@@ -63,7 +81,7 @@ def test_one_wide_value_sends_a_call_or_a_plan_to_another_kernel():
         x[-1, -1] = kept
 
 
-@scanning
+@has_winograd
 def test_genotypes_take_it_and_one_triangle():
     x = seeded().integers(0, 3, (301, 2500), np.int8)
     plan = lg.plan(x, x.T)

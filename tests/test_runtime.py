@@ -13,7 +13,8 @@ from support import linux_only, posix_only, python, seeded, values
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cpu import host
-from lowgemm.cpu.runtime import cache, scratch
+from lowgemm.cpu.codegen import cache
+from lowgemm.cpu.runtime import scratch
 
 A, B = values(seeded("a"), np.int8, 200, 300), values(seeded("b"), np.int8, 300, 400)
 PRODUCT = reference.matmul(A, B)
@@ -179,7 +180,7 @@ def test_importing_loads_neither_llvm_nor_torch():
 
 def test_the_cache_spares_compiling_and_damage_only_costs_a_compile(tmp_path):
     assert python(SMALL_PRODUCT, LOWGEMM_CACHE_DIR=tmp_path) == "108"
-    no_compiler = "from lowgemm.cpu.runtime import compiler; del compiler.build_module; "
+    no_compiler = "from lowgemm.cpu.codegen import compiler; del compiler.build_module; "
     assert python(no_compiler + SMALL_PRODUCT, LOWGEMM_CACHE_DIR=tmp_path) == "108"
 
     files = sorted(tmp_path.iterdir())

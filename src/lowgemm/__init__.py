@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from lowgemm import thread_control  # noqa: F401
 from lowgemm.model import forking
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel

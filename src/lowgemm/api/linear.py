@@ -96,7 +96,8 @@ class Linear:
             return self._on_gpu(x, self._layer.style)
         torch = sys.modules.get("torch")
         if torch and isinstance(x, torch.Tensor):
-            from lowgemm.torch.tensors import apply
+            with forking.lock:
+                from lowgemm.api.tensors import apply
 
             return apply(self, x, self._layer.style, Team())
         rows = as_array("x", x)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowgemm.cpu import isa
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.runtime import compiler, scratch
+from lowgemm.cpu.runtime import scratch
 from lowgemm.selection.tuning import measure
 
 _STEPS = 50_000

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import lowgemm as lg
 from lowgemm.bench import chart, limits, peers
 from lowgemm.bench.jobs import JOBS, Case
 from lowgemm.cli import info
-from lowgemm.cpu.runtime import compiler
+from lowgemm.cpu.codegen import compiler
 from lowgemm.selection.tuning import measure
 
 _ROUNDS = 3
@@ -36,10 +37,7 @@ def _limit_peers(threads: int) -> None:
     for name in peers.NAMES:
         with contextlib.suppress(ImportError):
             getattr(peers.module(name), "set_num_threads", int)(threads)
-    try:
-        peers.module("threadpoolctl").threadpool_limits(threads)
-    except ImportError:
-        print("threadpoolctl is not installed, so NumPy keeps its own number of threads")
+    threadpool_limits(threads)
 
 
 def _is_right(case: Case, call: peers.Call) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.cpu import host, isa
-from lowgemm.cpu.runtime import cache, compiler
+from lowgemm.cpu.codegen import cache, compiler
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from lowgemm.model.problem import Array
 # For each family: operand types that need it, and the options under which it may run.
 _FAMILIES: dict[str, tuple[list[str], dict[str, Any]]] = {
     "int8": (["int8 int8", "uint8 int8", "uint8 uint8"], {}),
+    "int7": (["int8 int8", "uint8 uint8"], {}),
     "int16": (["int16 int16"], {}),
     "int16wrap": (["int16 int16"], {"dtype": np.int32, "overflow": "wrap"}),
     "int32": (["int32 int32"], {"overflow": "wrap"}),
@@ -49,10 +50,11 @@ def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Arra
 
 def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
     rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[kernel.dot.name]
+    narrow = kernel.method == "winograd" or kernel.dot.b_values
     for pair in pairs:
-        for m, n, k in _SHAPES if kernel.method != "winograd" else _SCANNED_SHAPES:
+        for m, n, k in _SCANNED_SHAPES if narrow else _SHAPES:
             a, b = map(_values, (rng, rng), pair.split(), ((m, k), (k, n)))
-            if kernel.method == "winograd":  # bool is narrow on any CPU, without a scan
+            if narrow:  # bool is narrow on any CPU, without a scan
                 a, b = (x >> 2 if catalog.gains_from_narrow_bytes() else x > 0 for x in (a, b))
             b = np.asfortranarray(b) if kernel.method == "dots" else b
             yield a, b, options

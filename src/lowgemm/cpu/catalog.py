@@ -27,6 +27,6 @@ def kernels() -> tuple[CpuKernel, ...]:
 
 def gains_from_narrow_bytes() -> bool:
     """Whether scanning 8-bit operands can lead to a faster kernel here."""
-    return (
-        any(isinstance(kernel, Winograd) for kernel in kernels()) and host.has_spare_vector_pipes()
-    )
+    if any(dot.b_values for dot in isa.best().dots):
+        return True
+    return host.has_spare_vector_pipes() and any(isinstance(x, Winograd) for x in kernels())

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from lowgemm.cpu import arm_features
 from lowgemm.cpu.arm_features import sysctl
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.routine import host_architecture
-from lowgemm.cpu.runtime import compiler
 
 
 class Caches(NamedTuple):

@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lowgemm.cpu import catalog, isa
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.kernels.abi import SLOTS, Launch, Slot
 from lowgemm.cpu.kernels.driver import Schedule
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.scan import Scan, range_of_width
-from lowgemm.cpu.runtime import compiler, entry, pool, widths
+from lowgemm.cpu.runtime import entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.numbers import Range, Ranges, factor_type

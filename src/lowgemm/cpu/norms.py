@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from lowgemm.cpu import isa
-from lowgemm.cpu.codegen import shuffles
+from lowgemm.cpu.codegen import compiler, shuffles
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I16, I32, I64, POINTER, DType, Value
 from lowgemm.cpu.kernels.reader import Reader
-from lowgemm.cpu.runtime import compiler
 from lowgemm.cpu.runtime.cpython import NdArray, extent
 from lowgemm.model.problem import Array
 

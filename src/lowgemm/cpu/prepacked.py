@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowgemm.cpu.codegen import halves
+from lowgemm.cpu.codegen import compiler, halves
 from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import DType
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels.packing import Order, PackPanels
 from lowgemm.cpu.kernels.panels import SUMS_OFFSET, column_bytes, panel_type, panels_offset
 from lowgemm.cpu.kernels.reader import Reader
-from lowgemm.cpu.runtime import compiler, scratch
+from lowgemm.cpu.runtime import scratch
 from lowgemm.model.problem import Array
 
 _PACK = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(PackPanels.parameters))

@@ -8,7 +8,8 @@ import math
 import time
 from collections.abc import Callable
 
-from lowgemm.cpu.runtime import cache, compiler, pool
+from lowgemm.cpu.codegen import cache, compiler
+from lowgemm.cpu.runtime import pool
 from lowgemm.model.kernel import Attribute
 from lowgemm.model.problem import Problem
 from lowgemm.selection.rule import Candidate

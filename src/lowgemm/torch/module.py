@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from lowgemm.api.linear import Linear
+from lowgemm.api.tensors import apply
 from lowgemm.cpu.linear.layer import launches
 from lowgemm.cpu.runtime import entry
-from lowgemm.torch.tensors import apply, team_of
+from lowgemm.torch.threads import team_of
 from lowgemm.torch.weight import StandInWeight
 
 # An operator takes only tensors and numbers, so it is told which module to run by a number.

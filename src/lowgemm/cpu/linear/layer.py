@@ -9,7 +9,7 @@ import numpy as np
 
 from lowgemm.cpu import catalog, host, isa, launch
 from lowgemm.cpu.codegen.function import CACHE_LINE
-from lowgemm.cpu.codegen.values import F32, I8, I32, U8, DType
+from lowgemm.cpu.codegen.values import F16, F32, I8, I32, U8, DType
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels.abi import Slot
 from lowgemm.cpu.kernels.driver import Schedule, fit, padded_stride, place_in_scratch, round_up
@@ -22,7 +22,7 @@ from lowgemm.cpu.linear.rows import QuantizeRows
 from lowgemm.cpu.prepacked import Panels
 from lowgemm.cpu.runtime import entry, pool, scratch
 from lowgemm.cpu.runtime.describe import Key
-from lowgemm.model.problem import SIZE_CLASSES, Array, Layout, Problem, Step, size_class
+from lowgemm.model.problem import BFLOAT16, SIZE_CLASSES, Array, Layout, Problem, Step, size_class
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, Weights
 
 _MAX_BAND = 384  # rows; more would not make the weights' trip from memory any less noticeable
@@ -46,7 +46,7 @@ class Style(NamedTuple):
 
 
 @functools.cache
-def launches(style: Style, team: Team) -> dict[Any, launch.Compiled]:
+def launches(style: Style, team: Team, in_bfloat16: bool = False) -> dict[Any, launch.Compiled]:
     return {}
 
 
@@ -110,8 +110,11 @@ class PreparedLayer:
 
     def run(self, x: Array, style: Style, team: Team) -> Array:
         """`x` must be float32, float16 or bfloat16's bits, and end in the layer's depth."""
+        dtype, in_bfloat16 = x.dtype, x.dtype == BFLOAT16
+        # As integers, the entry would scan those bits.
+        x = x.view(F16) if in_bfloat16 else x
         known, arguments = (
-            launches(style, team),
+            launches(style, team, True) if in_bfloat16 else launches(style, team),
             (x, self.operand, None, 0, 0, self.vectors, None, *entry.DEFAULT_OPTIONS),
         )
         result: Array | None = entry.enter(known, None, *arguments)
@@ -121,10 +124,10 @@ class PreparedLayer:
             m, n = (SIZE_CLASSES[size_class(size)] for size in (m, n))
             # The last size class is open, so there scratch is made for the greatest K seen so far.
             depth = max(k, SIZE_CLASSES[size_class(k)])
-            schedule, cycles = _schedule(style, x.dtype, strided, m, n, depth)
+            schedule, cycles = _schedule(style, dtype, strided, m, n, depth)
             blocking = launch.assemble(schedule, products_per_cycle=max(m * n * depth, 1) / cycles)
             blocking.team = team.start
-            known[key] = launch.seal(blocking, x.dtype, team.threads, depth)
+            known[key] = launch.seal(blocking, dtype, team.threads, depth)
             result = entry.enter(known[key], None, *arguments)
         assert result is not None
         return result

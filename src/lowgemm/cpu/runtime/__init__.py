@@ -1,1 +1,1 @@
-"""Compiling, caching, threads, scratch memory and the entry from Python."""
+"""Threads, scratch memory and the entry from Python."""

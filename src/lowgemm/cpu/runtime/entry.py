@@ -20,12 +20,13 @@ from typing import Any
 
 import numpy as np
 
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, Value, Variable
 from lowgemm.cpu.kernels.abi import Launch, Slot
-from lowgemm.cpu.runtime import compiler, cpython, pool, progress, scratch, tasks
+from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
 from lowgemm.cpu.runtime.overlap import OutIsSeparate

@@ -16,12 +16,13 @@ from ctypes import Structure, c_int64, c_uint8, c_void_p
 from dataclasses import dataclass
 
 from lowgemm.cpu import host
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
 from lowgemm.cpu.kernels.abi import Job, Launch
-from lowgemm.cpu.runtime import compiler, cpython, tasks
+from lowgemm.cpu.runtime import cpython, tasks
 from lowgemm.cpu.runtime.progress import INTERVAL_MS
 from lowgemm.model import forking
 

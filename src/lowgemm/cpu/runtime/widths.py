@@ -66,6 +66,7 @@ class MeasureWidths(Routine):
             )
             hopeful = (slot < Slot.OUT) & (job.m.min(job.n).min(job.k) >= _LARGE) & scanner.ne(0)
             hopeful &= job.m.max(job.n) <= f.constant(_MOST_BYTES) // job.k.max(_LARGE)
+            hopeful &= call.key.types[Slot.A] <= _INTEGERS[-1].num + 1  # not a linear layer's
             matters &= (number > np.dtype(np.uint8).num) | hopeful
             with f.when((number >= _INTEGERS[0].num) & (number <= _INTEGERS[-1].num) & matters):
                 mirrors_a = slot.eq(Slot.B) & (call.key.form & 16).ne(0)

@@ -6,9 +6,9 @@ import functools
 import itertools
 from typing import Any
 
+from lowgemm.cpu.codegen import cache
 from lowgemm.cpu.codegen.function import ENTRY_SYMBOL, build_module
 from lowgemm.cpu.codegen.routine import Routine, Target
-from lowgemm.cpu.runtime import cache
 from lowgemm.model.forking import hold_across_fork, lock
 
 _addresses: dict[Routine, int] = {}

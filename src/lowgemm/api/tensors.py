@@ -1,15 +1,16 @@
-"""Running a layer on a tensor's own memory, and on PyTorch's own threads."""
+"""Running a layer on a torch tensor's own memory."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
+from typing import TYPE_CHECKING
 
 import torch
 
-from lowgemm.api.linear import Linear
 from lowgemm.cpu.linear.layer import Style, Team
 from lowgemm.model import devices
+
+if TYPE_CHECKING:
+    from lowgemm.api.linear import Linear
 
 
 def apply(layer: Linear, x: torch.Tensor, style: Style, team: Team) -> torch.Tensor:
@@ -29,13 +30,3 @@ def apply(layer: Linear, x: torch.Tensor, style: Style, team: Team) -> torch.Ten
     if not dtype.is_floating_point:
         raise TypeError(f"x must hold floats, got type {dtype}; for integers call matmul")
     return apply(layer, x.float(), style, team).to(dtype)
-
-
-@functools.cache
-def team_of(threads: int) -> Team:
-    """PyTorch's OpenMP workers spin between its operators, and would starve a second pool.
-
-    Where it has no such runtime, lowgemm's own workers stand in, in the same number.
-    """
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return Team(threads, ctypes.cast(start, ctypes.c_void_p).value or 0 if start else 0)
