@@ -191,14 +191,17 @@ def main():
         slowdowns.append(two / one)
         if slowdowns[-1] > 1.1:
             print(
-                f"two threads take {slowdowns[-1]:.2f}x  {kind.__name__} {what}: {1e6 * alone:.1f} us"
+                f"two threads take {slowdowns[-1]:.2f}x  "
+                f"{kind.__name__} {what}: {1e6 * alone:.1f} us"
             )
     behind, mean = sum(ratio < 0.9 for ratio in ratios), statistics.geometric_mean(ratios)
     print(
-        f"{behind} of {len(ratios)} under 0.9x; worst {min(ratios):.2f}x, geometric mean {mean:.2f}x"
+        f"{behind} of {len(ratios)} under 0.9x; "
+        f"worst {min(ratios):.2f}x, geometric mean {mean:.2f}x"
     )
     print(
-        f"{sum(x > 1.1 for x in slowdowns)} over 10% slower on two threads; worst {max(slowdowns):.2f}x"
+        f"{sum(x > 1.1 for x in slowdowns)} over 10% slower on two threads; "
+        f"worst {max(slowdowns):.2f}x"
     )
 
 

@@ -1,4 +1,4 @@
-"""Compiles, with no GPU, the kernels that real calls would launch. It needs a process of its own."""
+"""Compiles, with no GPU, the kernels that real calls would launch. It needs its own process."""
 
 from types import SimpleNamespace
 

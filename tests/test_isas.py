@@ -44,7 +44,7 @@ LOOPS = {
             "int32": ("vpmuldq", 12),
             "int64": ("vpmuludq", 18),
             "float32": ("vfmadd", 12),
-            "int7": ("vpmaddubsw", 10),
+            "int7": ("vpmaddubsw", 8),
         },
     },
     "i8mm": {"int8": ("smmla", 24)},

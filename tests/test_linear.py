@@ -69,7 +69,7 @@ def test_accuracy_on_normal_data(style, bound):
 
 
 def test_conditioning_tames_outliers():
-    layer, x, weight, _ = layer_and_rows(30, 200, 512)
+    _layer, x, weight, _ = layer_and_rows(30, 200, 512)
     x[:, 7], weight[:, 7] = 300, weight[:, 7] / 300
     errors = [error(lg.Linear(weight, condition=c)(x), x @ weight.T) for c in (True, False)]
     assert errors[0] < 0.02 < 0.2 < errors[1]

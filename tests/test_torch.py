@@ -52,7 +52,7 @@ def test_matmul_takes_tensors_without_a_copy():
     out = torch.empty(30, 30, dtype=torch.int64)
     assert lg.matmul(a, b.T, out=out, dtype=torch.int64) is out
     assert torch.equal(out, expected.long())
-    with pytest.raises(ValueError, match="a cannot be read.*grad"):
+    with pytest.raises(ValueError, match=r"a cannot be read.*grad"):
         lg.matmul(torch.ones(2, requires_grad=True), torch.ones(2))
 
 
@@ -197,7 +197,7 @@ def test_round_trips_keep_every_bit(bits, tmp_path):
         assert torch.equal(same(x), model(x))
     with pytest.raises(RuntimeError, match=r'Missing key.*"0\.format"'):
         model.load_state_dict(mlp().state_dict())
-    with pytest.raises(RuntimeError, match="activation='gelu'.*but the state dict holds"):
+    with pytest.raises(RuntimeError, match=r"activation='gelu'.*but the state dict holds"):
         model.load_state_dict(lgt.quantize(mlp(), fuse=False).state_dict())
 
 

@@ -30,7 +30,7 @@ _INT64 = Range.of_type(np.dtype(np.int64))
 def matmul(a: Any, b: Any, **options: Any) -> Any:
     """`lowgemm.matmul`, lazily, with any chunking. It takes no `out` or `accumulate`.
 
-    Partial sums over K are exact. The bias, the overflow check and the stage apply once, at the end.
+    Partial sums over K are exact. Bias, overflow check and stage apply once, at the end.
     """
     if unknown := options.keys() - (set(Call._fields) - {"out", "accumulate"}):
         raise TypeError(
@@ -140,7 +140,7 @@ def _keep(block: Array, **_: Any) -> Array:
 
 def _plus(x: Array, y: Array) -> Array:
     if x.dtype.kind == "f":
-        return x + y.astype(x.dtype)
+        return np.asarray(x + y.astype(x.dtype))
     fits = all(
         map(_INT64.holds, (ranges := (Range.of_values(x), Range.of_values(y))))
     ) and _INT64.holds(ranges[0].plus(ranges[1]))

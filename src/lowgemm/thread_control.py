@@ -7,7 +7,7 @@ import lowgemm
 
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = internal_api = "lowgemm"
-    # threadpoolctl finds controllers by a loaded library. Ours has none, but NumPy's is always there.
+    # threadpoolctl finds controllers by a loaded library. We have none, so we name NumPy's.
     filename_prefixes = ("_multiarray_umath",)
 
     def get_num_threads(self) -> int:

@@ -37,8 +37,8 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         )
         spread = (squares / max(np.max(squares), np.finfo(np.float64).tiny)) ** 0.25
         # Each side takes the root of the block size, which makes the rotation orthonormal.
-        balance = np.float32(np.maximum(spread, _LEAST_BALANCE) / np.sqrt(block_sizes(depth)))
-        divisor = np.float32(balance * block_sizes(depth))
+        balance = (np.maximum(spread, _LEAST_BALANCE) / np.sqrt(block_sizes(depth))).astype("f4")
+        divisor = (balance * block_sizes(depth)).astype("f4")
 
     codes, scale = (
         np.empty(weight.shape, np.uint8 if group else np.int8),
@@ -57,7 +57,6 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
             codes[part], group_scale[part], group_zero[part] = _fit_groups(plain, bits, group)
         else:
             codes[part] = np.rint(plain)
-    groups = {"group_scale": group_scale, "group_zero": group_zero} if group else {}
     return Weights(
         codes,
         scale,
@@ -66,7 +65,8 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         rotated=rotated,
         bits=bits,
         group=group,
-        **groups,
+        group_scale=group_scale if group else None,
+        group_zero=group_zero if group else None,
         **rest,
     )
 
@@ -129,7 +129,8 @@ def from_quantized(weight: Quantized, **rest: Any) -> Weights:
         balance, scale = balance * scale[0], np.ones((1, 1), np.float32)
     if not group and max(scale.shape[1], zero.shape[1]) > 1:
         raise ValueError(
-            f"a weight's scale {scale.shape} and zero {zero.shape} may vary along its inputs only in groups"
+            f"a weight's scale {scale.shape} and zero {zero.shape} "
+            "may vary along its inputs only in groups"
         )
     common = {"balance": balance, "mean": np.zeros(depth, np.float32), "rotated": False, **rest}
 

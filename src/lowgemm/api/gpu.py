@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -96,7 +96,7 @@ def _lead(call: Call) -> Any:
 
 
 def _bind(given: Call) -> tuple[Call, Arrays]:
-    """The call with torch tensors, and each of its tensors or ints under the name that kernels use."""
+    """The call with torch tensors, and its tensors and ints by the names that kernels use."""
     call = Call(*map(interop.as_tensor, given))
     device, arrays = call.a.device, {"a": call.a, "b": call.b}
     if isinstance(call.b, Packed) and call.b._lines:
@@ -104,7 +104,7 @@ def _bind(given: Call) -> tuple[Call, Arrays]:
     if call.out is not None:
         arrays["out"] = call.out
     if not all(
-        x is None or type(x) is int and abs(x) < 2**63 or devices.on_gpu(x) for x in call[3:6]
+        x is None or (type(x) is int and abs(x) < 2**63) or devices.on_gpu(x) for x in call[3:6]
     ):
         checked = _checked(call)  # host parameters take their canonical form before they go over
         call = call._replace(
@@ -157,7 +157,8 @@ def _checked(call: Call) -> Call:
             along_k = zero.ndim >= -axis and zero.shape[axis] > 1 and zero.stride(axis)
             if zero.is_floating_point() or (along_k and zero.ndim > 1):
                 raise ValueError(
-                    f"on a GPU, {name} must hold integers and have size 1 along K; got {zero.dtype} of shape {tuple(zero.shape)}"
+                    f"on a GPU, {name} must hold integers and have size 1 along K; "
+                    f"got {zero.dtype} of shape {tuple(zero.shape)}"
                 )
     stand_ins = (
         interop.stand_in(x) if isinstance(x, torch.Tensor) and devices.on_gpu(x) else x
@@ -190,7 +191,7 @@ def _consider(call: Call, arrays: Arrays, stage: StageKind | None) -> Choice:
         layout("b", checked.b.dtype, k, n),
         layout("out", dtype, m, n),
     )
-    present = {
+    present: dict[str, Any] = {
         name: out
         for name in _ADDENDS
         if isinstance(arrays.get(name), torch.Tensor) or arrays.get(name)
@@ -261,9 +262,10 @@ def run(call: Call, arrays: Arrays, stage: StageKind | None, context: Context) -
         return result
     if any(_overlap(out, x) for name, x in tensors.items() if name != "out"):
         draft = out.clone()
-        return out.copy_(run(call._replace(out=draft), arrays | {"out": draft}, stage, context))
-    launch(arrays, context.workspace)
-    return out
+        out.copy_(run(call._replace(out=draft), arrays | {"out": draft}, stage, context))
+    else:
+        launch(arrays, context.workspace)
+    return cast(torch.Tensor, out)
 
 
 def _overlap(x: torch.Tensor, y: torch.Tensor) -> bool:

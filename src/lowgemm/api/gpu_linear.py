@@ -20,7 +20,8 @@ from lowgemm.model.weights import Weights
 
 _BLOCK = 1024
 _RESULTS = {
-    dtype: Dequantize(1, dtype=dtype) for dtype in (torch.float32, torch.float16, torch.bfloat16)
+    dtype: Dequantize(1, dtype=dtype)  # type: ignore[arg-type]
+    for dtype in (torch.float32, torch.float16, torch.bfloat16)
 }
 _CONTEXT = Context({})
 
@@ -29,7 +30,8 @@ class DeviceLayer:
     def __init__(self, weights: Weights, device: torch.device) -> None:
         if weights.group:
             raise ValueError(
-                f"on a GPU, Linear has 8 bits and no groups; this one has {weights.bits} and groups of {weights.group}"
+                f"on a GPU, Linear has 8 bits and no groups; "
+                f"this one has {weights.bits} and groups of {weights.group}"
             )
         self.depth, self.rotated = weights.codes.shape[1], weights.rotated
         codes = np.pad(weights.codes, ((0, 0), (0, -self.depth % tilings.ALIGNMENT)))

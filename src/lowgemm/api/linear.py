@@ -52,7 +52,8 @@ class Linear:
         matrix = weight if isinstance(weight, Quantized) else finite_floats("weight", weight)
         if len(matrix.shape) != 2 or matrix.shape[1] > MAX_FEATURES:
             raise ValueError(
-                f"weight must have shape (out, in), with in up to {MAX_FEATURES}; got {matrix.shape}"
+                f"weight must have shape (out, in), with in up to {MAX_FEATURES}; "
+                f"got {matrix.shape}"
             )
         rows, depth = matrix.shape
         offsets = np.zeros(rows) if bias is None else finite_floats("bias", bias)

@@ -82,7 +82,7 @@ def topk(
     records = np.full((len(rows), HEADER + threads * k), np.iinfo(np.int64).min)
     records[:, 0] = k
     heaps = records.ctypes.data + np.arange(len(rows))[:, None] * records.strides[0]
-    state = {"threshold": np.full((len(rows), 1), -(2**31), _INT32), "heap": heaps}
+    state: dict[str, Any] = {"threshold": np.full((len(rows), 1), -(2**31), _INT32), "heap": heaps}
     if metric != "dot":
         state["query_term"] = _term(metric, squared_norms(rows))[:, None]
     with bars.bar(rows.size * total) if progress else contextlib.nullcontext():
@@ -118,11 +118,13 @@ def _matrices(queries: Any, corpus: Any) -> tuple[Array, Any]:
         columns = _as_bytes("corpus", corpus).T
     if rows.ndim not in (1, 2) or columns.ndim != 2 or rows.shape[-1] != columns.shape[0]:
         raise ValueError(
-            f"queries and corpus must have shapes (Q, K) and (N, K), got {rows.shape} and {columns.shape[::-1]}"
+            f"queries and corpus must have shapes (Q, K) and (N, K), "
+            f"got {rows.shape} and {columns.shape[::-1]}"
         )
     if columns.shape[1] > (2**31 - 1 if isinstance(columns, Packed) else _MAX_ROWS):
         raise ValueError(
-            f"corpus has {columns.shape[1]} rows, over the limit of 2**32 - 1, or 2**31 - 1 if packed"
+            f"corpus has {columns.shape[1]} rows, "
+            "over the limit of 2**32 - 1, or 2**31 - 1 if packed"
         )
     return rows, columns
 
@@ -143,7 +145,7 @@ def _as_bytes(name: str, given: Any) -> Array:
 def _check_overflow(rows: Array, columns: Any, metric: str) -> None:
     def fits(x: Range, y: Range) -> bool:
         term = x.minus(y).times(x.minus(y)) if metric == "l2" else x.times(y)
-        return max(map(abs, term)) * rows.shape[1] < 2**31
+        return bool(max(map(abs, term)) * rows.shape[1] < 2**31)
 
     if not fits(Range.of_type(rows.dtype), Range.of_type(columns.dtype)):
         values = columns._range if isinstance(columns, Packed) else Range.of_values(columns)

@@ -18,7 +18,8 @@ def svg(title: str, ratios: dict[str, float]) -> str:
         y, length = _TOP + _ROW * number, ratio * unit
         parts += [
             f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{escape(job)}</text>',
-            f'<rect x="{_LEFT}" y="{y + 2}" width="{length:.0f}" height="{_ROW - 6}" fill="#3b78b4"/>',
+            f'<rect x="{_LEFT}" y="{y + 2}" width="{length:.0f}" '
+            f'height="{_ROW - 6}" fill="#3b78b4"/>',
             f'<text x="{_LEFT + length + 6:.0f}" y="{y + 14}">{ratio:.2f}x</text>',
         ]
     level = f"{_LEFT + unit:.0f}"
@@ -26,5 +27,8 @@ def svg(title: str, ratios: dict[str, float]) -> str:
         f'<path d="M{level} {_TOP}V{bottom + 4}" stroke="black" stroke-dasharray="4 3"/>',
         f'<text x="{level}" y="{bottom + 18}" text-anchor="middle">the fastest peer</text>',
     ]
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 28}" font-family="sans-serif" font-size="13">'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{bottom + 28}" '
+        'font-family="sans-serif" font-size="13">'
+    )
     return "\n".join([head, *parts, "</svg>\n"])

@@ -44,7 +44,7 @@ def fbgemm_weight(w: Array, scale: Array) -> Any:
 
 
 def onnx(op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attributes: Any) -> Call:
-    """A one-node session. Inputs whose names are not in `fed` are constants, so it prepacks them."""
+    """A one-node session. Inputs not named in `fed` are constants, so it prepacks them."""
     runtime, helper = module("onnxruntime"), module("onnx.helper")
     kind, feed = helper.np_dtype_to_tensor_dtype, {name: inputs[name] for name in fed}
     graph = helper.make_graph(

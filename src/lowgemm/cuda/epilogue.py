@@ -62,7 +62,7 @@ def _ties_up(x, bits):
 @triton.jit
 def _requantize(acc, given, place, rounding: tl.constexpr):
     """`given` is scale, exponent, zero, low and high."""
-    if rounding == "half_even" or rounding == "half_away":  # noqa: SIM109  (as Triton needs it)
+    if rounding == "half_even" or rounding == "half_away":
         kind: tl.constexpr = tl.float32 if rounding == "half_even" else tl.float64
         real = (acc.to(kind) * read(given[0], place, kind)).to(given[3][0].dtype.element_ty)
         real = tl.maximum(real, read(given[3], place, real.dtype))
@@ -101,7 +101,7 @@ def _dequantize(acc, given, place, activation: tl.constexpr):
     for addend in tl.static_range(2, 4):
         if given[addend] is not None:
             x += read(given[addend], place, tl.float32)
-    if activation == "relu" or activation == "relu6":  # noqa: SIM109
+    if activation == "relu" or activation == "relu6":
         x = tl.where(x < 0, 0.0, x)  # unlike `maximum`, this keeps a NaN
     if activation == "relu6":
         x = tl.where(x > 6, 6.0, x)

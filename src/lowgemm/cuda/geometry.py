@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -68,8 +69,7 @@ class Geometry(NamedTuple):
                 even, down = not any(x.batch), x.down
             else:
                 even = all(
-                    outer[1] == inner[0] * inner[1]
-                    for outer, inner in zip(moving, moving[1:], strict=False)
+                    outer[1] == inner[0] * inner[1] for outer, inner in itertools.pairwise(moving)
                 )
                 down = moving[-1][1] if moving else 0
             if not even:

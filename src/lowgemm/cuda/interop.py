@@ -19,7 +19,9 @@ def as_tensor(array: Any) -> Any:
     """Torch has no negative strides, so a CuPy view with any is first copied, on its device."""
     if not devices.is_cupy(array):
         return array
-    return torch.from_dlpack(array.copy() if min(array.strides, default=0) < 0 else array)
+    return torch.utils.dlpack.from_dlpack(
+        array.copy() if min(array.strides, default=0) < 0 else array
+    )
 
 
 def like(model: Any, tensor: torch.Tensor) -> Any:
@@ -61,6 +63,6 @@ def numpy_type(dtype: torch.dtype) -> DType:
 
 
 def stand_in(tensor: torch.Tensor) -> Array:
-    """A writable host array of that shape and type, in one element's memory, to check arguments on."""
+    """A writable host array of that shape and type, one element large, to check arguments on."""
     dtype = numpy_type(tensor.dtype)
     return np.ndarray(tuple(tensor.shape), dtype, bytearray(dtype.itemsize), 0, (0,) * tensor.ndim)

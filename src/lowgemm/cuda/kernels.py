@@ -124,7 +124,7 @@ def add_partials(
 
 @triton.jit
 def prepare(lines, depth, shape, source, to, to_stride, sums, BL: tl.constexpr, BK: tl.constexpr):
-    """Copy lines as contiguous int8, which is what tensor cores read fastest, or sum them, or both."""
+    """Copy lines as contiguous int8, which tensor cores read fastest, or sum them, or both."""
     blocks = tl.cdiv(lines, BL)
     number = (tl.program_id(0) // blocks).to(tl.int64)
     own = (tl.program_id(0) % blocks).to(tl.int64) * BL + tl.arange(0, BL)

@@ -169,7 +169,7 @@ class Launch:
         return (to, batch, 1, width), (sums, counts, None, 1)
 
     def _descriptors(self, a: Any, b: Any) -> tuple[TensorDescriptor, ...] | None:
-        """For the bulk copy engine, if both operands are aligned int8 that is contiguous along K."""
+        """For the bulk copy engine, if both operands are aligned int8, contiguous along K."""
         tiling, problem = self.tiling, self.problem
         sides = (
             (a[0], a[2], a[3], problem.m, tiling.rows),

@@ -36,7 +36,7 @@ class Lines:
         return sum(x.untyped_storage().nbytes() for x in (self.values, self.sums))
 
     def plain(self) -> torch.Tensor:
-        return (
+        return (  # type: ignore[no-any-return]
             self.values.view(torch.uint8) ^ 128
             if self.dtype == torch.uint8
             else self.values.to(self.dtype)

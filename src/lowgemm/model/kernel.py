@@ -29,7 +29,7 @@ class Kernel:
     same in every process, and `kernel=name` finds it again.
     """
 
-    name: str
+    name = ""
     method = "custom"
     isa: object = "portable"  # its `str` is a `LOWGEMM_ISA` name
     attributes = Attribute.NONE

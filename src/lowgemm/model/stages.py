@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -59,7 +59,7 @@ def _int32(name: str, values: npt.ArrayLike, low: int = -(2**31), high: int = 2*
     outside = whole[(whole < low) | (whole > high)]
     if outside.size:
         raise ValueError(f"{name} must lie in {low}..{high}, got {outside.flat[0]}")
-    return _own(whole, np.int32)
+    return cast(Array, _own(whole, np.int32))
 
 
 def _scales(name: str, values: Any) -> Any:
@@ -73,7 +73,7 @@ def _scales(name: str, values: Any) -> Any:
 
 def _float32(name: str, values: Array) -> Array:
     with np.errstate(over="ignore", under="ignore"):
-        narrow = _own(values, np.float32)
+        narrow: Array = _own(values, np.float32)
     if not np.isfinite(narrow).all():
         raise ValueError(f"{name} must fit float32, got {values[~np.isfinite(narrow)].flat[0]}")
     return narrow

@@ -61,7 +61,8 @@ class Weights:
         header = np.asarray(state.get("format", [None])).tolist()
         if header[:1] != [FORMAT_VERSION] or len(header) != 6:
             raise ValueError(
-                f"the layer is stored in format {header}, but this lowgemm reads version {FORMAT_VERSION}"
+                f"the layer is stored in format {header}, "
+                f"but this lowgemm reads version {FORMAT_VERSION}"
             )
         _, depth, bits, group, rotated, activation = header
         fits = (
@@ -78,7 +79,8 @@ class Weights:
             found = np.asarray(state.get(name))
             if found.shape != shape or found.dtype.name not in types:
                 raise ValueError(
-                    f"the layer's {name} must be {types[0]} of shape {shape}, got {found.dtype} of {found.shape}"
+                    f"the layer's {name} must be {types[0]} of shape {shape}, "
+                    f"got {found.dtype} of {found.shape}"
                 )
             return found.astype(found.dtype.name)
 

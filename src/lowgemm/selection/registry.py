@@ -47,7 +47,7 @@ def register(kernel: Kernel) -> None:
         raise TypeError(
             f"kernel must be a lowgemm.Kernel that defines multiply, got {type(kernel)}"
         )
-    name = getattr(kernel, "name", None)
+    name = kernel.name
     if not isinstance(name, str) or not name or any(name == x.name for x in catalog.kernels()):
         raise ValueError(f"a kernel needs a name that no built-in one has, got {name!r}")
     if not isinstance(kernel.attributes, Attribute) or Attribute.BUILT_IN in kernel.attributes:
@@ -65,6 +65,8 @@ def unregister(name: str) -> None:
 
 
 def checked(choice: Any) -> Choice:
+    if isinstance(choice, Kernel) and not choice.name:
+        raise TypeError(f"kernel needs a name, and this {type(choice).__name__} has none")
     if not isinstance(choice, Choice):
         raise TypeError(f"kernel must be part of a name, a Select or a kernel, got {choice!r}")
     return choice

@@ -1,4 +1,4 @@
-"""Quantizing a PyTorch model's linear layers, with no calibration data. Needs the extra `[torch]`."""
+"""Quantizing a PyTorch model's linear layers, with no calibration data (extra `[torch]`)."""
 
 try:
     import torch  # noqa: F401

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,7 +42,8 @@ class Report(tuple[LayerReport, ...]):
                 f"{row.bits:4}  {row.error:6.2%}  {row.nbytes / max(4 * rows * depth, 1):10.1%}"
             )
             lines.append(
-                f"{row.name:{width}}{f'{rows} x {depth}':>14}  {figures}  {row.activation or ''}".rstrip()
+                f"{row.name:{width}}{f'{rows} x {depth}':>14}  "
+                f"{figures}  {row.activation or ''}".rstrip()
             )
         return "\n".join(lines)
 
@@ -88,7 +89,7 @@ def quantize(
     check_bits(bits)
     places = list(model.named_modules(remove_duplicate=False))
     skipped = _skipped(places, [skip] if isinstance(skip, str | nn.Module) else skip)
-    names: dict[nn.Module, list[str]] = {}
+    names: dict[Any, list[str]] = {}  # the paths of each layer to convert
     for name, module in places:
         if _is_plain_linear(module) and module not in skipped:
             names.setdefault(module, []).append(name)
@@ -96,7 +97,7 @@ def quantize(
     replacements: dict[str, nn.Module] = {}
     fused = {}
     for path, parent in places if fuse else ():
-        own = {name for name, child in parent._modules.items() if len(names.get(child, ())) == 1}  # type: ignore[arg-type]
+        own = {name for name, child in parent._modules.items() if len(names.get(child, ())) == 1}
         for linear, following, activation in fusion.fusable(parent, own) if own else ():
             fused[parent._modules[linear]] = activation
             replacements[f"{path}.{following}".lstrip(".")] = nn.Identity()

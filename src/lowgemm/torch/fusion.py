@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 
@@ -61,7 +62,7 @@ def fusable(parent: nn.Module, linears: set[str]) -> Iterator[tuple[str, str, st
         return
     if type(parent).forward is nn.Sequential.forward:  # by place, as one ReLU may stand in several
         names = list(parent._modules)
-        pairs = list(zip(names, names[1:], strict=False))
+        pairs = list(itertools.pairwise(names))
     else:
         pairs = _traced_pairs(parent)
     yield from ((x, y, activations[y]) for x, y in pairs if x in linears and y in activations)

@@ -34,7 +34,7 @@ def _(x: Tensor, number: int, out_features: int) -> Tensor:
 
 @torch.library.custom_op("lowgemm::no_gradient", mutates_args=())
 def _no_gradient(gradient: Tensor, in_features: int) -> Tensor:
-    """An operator of its own, so that compiling a backward pass works and only running one fails."""
+    """An operator of its own, so that a backward pass compiles, and fails only when run."""
     raise RuntimeError(
         "a layer quantized by lowgemm is for inference and has no backward pass; "
         "train the float model, or keep the layer in it with skip="

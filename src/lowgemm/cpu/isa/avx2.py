@@ -49,7 +49,7 @@ ISA = Isa(
     dots=(
         # 12 accumulators, 2 vectors of B, a broadcast of A and a product take all 16 registers.
         Bytes(lanes=8, rows=6, vectors=2, cycles=0.55),
-        Vpmaddubsw(lanes=8, rows=5, vectors=2, cycles=0.95),
+        Vpmaddubsw(lanes=8, rows=4, vectors=2, cycles=0.95),
         Words(lanes=8, rows=2, vectors=2, cycles=1.3),
         WrappingWords(lanes=8, rows=6, vectors=2, cycles=0.55),
         arithmetic.Ints(lanes=4, rows=6, vectors=2, cycles=0.6),

@@ -91,7 +91,7 @@ class Task:
         return Matrix(origin, view.item, down, across)
 
     def report(self, products: Value) -> None:
-        """In a long job, count work that is about to be done, and return if the job is cancelled."""
+        """In a long job, count the work about to be done, and return if it is cancelled."""
         f, dot = self.f, self.driver.dot
         with f.when(self._poll.ne(0)):
             cancelled = f.call_address(self._poll, I64, self.job.address, products).ne(0)

@@ -207,7 +207,8 @@ class _Array:
         return address
 
     def element(self, span: Span, row: Value, lane: Value) -> Value:
-        return self._address(span, row) + lane * self.across
+        address: Value = self._address(span, row) + lane * self.across
+        return address
 
     def load(self, span: Span, row: Value | int) -> Value:
         lanes = span.width if self.layout.across else 1

@@ -24,7 +24,8 @@ class Mirror(Driver):
         bottom, right = top + task.rows, left + task.columns
 
         def at(row: Value, column: Value) -> Value:
-            return matrix + row * down + column * size
+            address: Value = matrix + row * down + column * size
+            return address
 
         with f.loop(left, right, side) as j:
             task.report(f.constant(0))

@@ -86,7 +86,7 @@ class Reader:
         lines: Span,
         gap: Value | None = None,
     ) -> list[list[Value]]:
-        """Read a block of a matrix whose lines lie side by side, such as a row-major B, or `gap` apart.
+        """Read a block whose lines lie side by side, as in a row-major B, or `gap` apart.
 
         Returns, for each group of depth, vectors of n0k0 n0k1 n0k2 n0k3 | n1k0 ..., with zeros
         past either edge. Only the last group may be short.

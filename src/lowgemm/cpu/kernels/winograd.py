@@ -52,7 +52,7 @@ def _sum_steps(
     starts: list[list[Value]],
     groups: list[Callable[[Span, int], Value]],
 ) -> list[list[Value]]:
-    """`step` is the bytes of one group of the panel, and `groups[row](span, half)` a broadcast of A."""
+    """`step` is the bytes of a group of the panel; `groups[row](span, half)` broadcasts A."""
     accs = [[f.variable(start) for start in row] for row in starts]
     for span in f.spans(depth, [_PAIR], tail=dot.group):
         halves, first = range(span.width // dot.group), panel + span.start // dot.group * step
@@ -76,7 +76,7 @@ def _sum_steps(
 
 @dataclass(frozen=True)
 class ShiftRows(Routine):
-    """Shifts a band of packed rows where they lie, and puts each one's term at the end of its line."""
+    """Shifts a band of packed rows in place, and puts each one's term at the end of its line."""
 
     dot: Dot
     shift: int
@@ -236,9 +236,8 @@ class Winograd(Tiled):
         plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans[0] else 0
         tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False, 0)
         parts = (routine(self.target, self.dot, shift) for routine in (ShiftRows, ColumnTerms))
-        return WinogradDriver(
-            *(vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}).values(), *parts
-        )
+        fields: dict[str, Any] = vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}
+        return WinogradDriver(*fields.values(), *parts)
 
     def scratch(self, **sizes: Any) -> Scratch:
         return super().scratch(**sizes | {"line_bytes": _STRIDE, "terms": 2 * _TERMS_APART})
