@@ -160,6 +160,25 @@ def test_modules_that_read_the_weight_run_the_kernel(mode, monkeypatch):
         assert error(model(x), expected) < 0.01
 
 
+def test_minilm_keeps_its_embeddings():
+    transformers, name = originals.module("transformers"), "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModel.from_pretrained(name)
+    except OSError as problem:
+        pytest.skip(f"cannot download {name}: {problem}")
+    texts = ["The cat sat on the mat.", "Interest rates rose for the third month in a row."]
+    tokens = tokenizer(texts, padding=True, return_tensors="pt")
+
+    @torch.no_grad()
+    def embed():
+        return (model(**tokens)[0] * tokens["attention_mask"][..., None]).sum(1)
+
+    before = embed()
+    assert len(lgt.report(lgt.quantize(model))) == 37
+    assert torch.cosine_similarity(embed(), before).min() >= 0.999
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_hugging_face_models_with_a_tied_head(kind):
     transformers = originals.module("transformers")

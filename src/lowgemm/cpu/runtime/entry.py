@@ -41,7 +41,7 @@ _BYTE = np.dtype(np.uint8)
 
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyErr_Clear PyBytes_FromStringAndSize PyBytes_AsString PyTuple_New
-    PyTuple_SetItem PyDict_GetItem PyLong_FromLongLong PyList_GetItem PyList_SetItem
+    PyTuple_SetItem PyDict_GetItemWithError PyLong_FromLongLong PyList_GetItem PyList_SetItem
     PyObject_CallOneArg PyEval_SaveThread PyEval_RestoreThread PyArray_NewFromDescr PyArray_Return
     PyArray_SetBaseObject PyThread_get_thread_ident
 """
@@ -81,7 +81,9 @@ class Entry(Routine):
         owner = f.variable(launches)
         with f.when(remembered):
             key = state.new_key()
-            owner.set(f.call("PyDict_GetItem", POINTER, launches, key))  # null if unhashable, too
+            owner.set(f.call("PyDict_GetItemWithError", POINTER, launches, key))
+            with f.when(owner.eq(0)):
+                f.call("PyErr_Clear", None)  # an unhashable option, which Python will name
             state.decref(key)
             state.decline_if(owner.eq(0))
         job.launch = f.call("PyBytes_AsString", POINTER, owner)
