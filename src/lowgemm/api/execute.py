@@ -56,7 +56,7 @@ def dispatch(call: Call, context: Context) -> Any:
         for name, x in zip(call._fields[:6], call, strict=False):
             if hasattr(x, "__dlpack__") and np.may_share_memory(context.workspace, x):
                 raise ValueError(f"workspace overlaps {name}")
-    result = entry.enter(context.launches, context.workspace, *call)
+    result = entry.enter(*context, *call)
     return multiply(call, context) if result is None else result
 
 
@@ -89,7 +89,7 @@ def multiply(given: Call, context: Context) -> Any:
         context = context._replace(launches=context.launches.setdefault("bfloat16", {}))
     call = call.converted()
     if any(map(operator.is_not, given, call)):
-        result = entry.enter(context.launches, context.workspace, *call)
+        result = entry.enter(*context, *call)
     if result is None:
         result = _compute(call.checked(), context)
         if call.out is not None and result is not call.out:
@@ -109,7 +109,7 @@ def _on_plain_tensors(torch: Any, call: Call, context: Context) -> Any:
         arrays = a.numpy(), b.numpy() if type(b) is torch.Tensor else b
     except (TypeError, RuntimeError):  # on another device, of another type, or needing gradients
         return None
-    result = entry.enter(context.launches, context.workspace, *arrays, *call[2:])
+    result = entry.enter(*context, *arrays, *call[2:])
     return (
         result if result is None or call.out is not None else torch.from_numpy(np.asarray(result))
     )

@@ -90,7 +90,7 @@ class Linear:
     def __call__(self, x: npt.ArrayLike) -> Any:
         """float16 gives float16, a bfloat16 tensor gives bfloat16, and other types give float32."""
         if type(x) is np.ndarray and x.dtype is _FLOAT32:
-            result = entry.enter(self._launches, None, x, *self._arguments)
+            result = entry.enter(self._launches, None, None, x, *self._arguments)
             if result is not None:
                 return result
         if devices.is_cupy(x):

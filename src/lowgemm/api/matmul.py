@@ -28,7 +28,7 @@ def _quick_without_options(full: Function) -> Function:
         if options:
             return full(a, b, **options)
         result = entry.enter(
-            launches, None, a, b, None, 0, 0, None, None, None, "raise", False, None
+            launches, None, None, a, b, None, 0, 0, None, None, None, "raise", False, None
         )
         return multiply(Call(a, b), _CONTEXT) if result is None else result
 
@@ -70,7 +70,20 @@ def matmul(
         call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
         return with_progress(call, _CONTEXT)
     result = entry.enter(
-        launches, None, a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel
+        launches,
+        None,
+        None,
+        a,
+        b,
+        out,
+        a_zero,
+        b_zero,
+        bias,
+        output,
+        dtype,
+        overflow,
+        accumulate,
+        kernel,
     )
     if result is None:
         call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)

@@ -58,7 +58,7 @@ class Plan:
         context = self._context
         if workspace is not None:
             context = context._replace(workspace=execute.as_workspace(workspace))
-        elif (result := entry.enter(context.launches, None, a, b, out, *self._options)) is not None:
+        elif (result := entry.enter(*context, a, b, out, *self._options)) is not None:
             return result
         return execute.dispatch(Call(a, b, out, *self._options), context)
 

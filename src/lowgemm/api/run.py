@@ -22,7 +22,7 @@ _SLICE_BYTES = 256 << 20
 
 
 class Context(NamedTuple):
-    """Where a caller's launches are remembered, and the scratch that it supplies."""
+    """Where a caller's launches are remembered, and what it may use: the entry's first arguments."""
 
     launches: dict[Any, Any]
     workspace: Any = None  # flat bytes, where the operands are
@@ -111,7 +111,7 @@ def run(choice: Choice, context: Context) -> Any:
     compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
     if depth >= 0 and registry.holds_for_size_class(call.kernel):
         remember(context, key, compiled)
-    result = entry.enter(compiled, context.workspace, *call)
+    result = entry.enter(compiled, *context[1:], *call)
     if result is None:  # `out` overlaps an input, or itself
         return run(
             consider(call._replace(out=call.out.copy(), kernel=kernel)),

@@ -49,7 +49,7 @@ def describe(
             and (dtype.itemsize > 1 or catalog.gains_from_narrow_bytes())
         ):
             widths.set_scanner(dtype, compiler.address(Scan(isa.best().target, dtype)))
-    key, m, n, k, batch = entry.enter(None, None, *arguments)
+    key, m, n, k, batch = entry.enter(None, None, 1, *arguments)
     fields = Key.from_buffer_copy(key if isinstance(key, bytes) else key[0])
     a, b, out, a_zero, b_zero, bias, *parameters = map(fields.layout, range(SLOTS))
     assert a

@@ -108,7 +108,7 @@ class QuantizedLinear(nn.Module):
         if x.dtype is torch.float32 and x.is_cpu and not x.requires_grad:  # the usual case, lean
             layer, team = self.layer, team_of(torch.get_num_threads())
             done = entry.enter(
-                launches(layer._layer.style, team), None, x.numpy(), *layer._arguments
+                launches(layer._layer.style, team), None, None, x.numpy(), *layer._arguments
             )
             if done is not None:
                 return torch.from_numpy(done)

@@ -320,7 +320,7 @@ class Function:
         return Value(self.builder, raw, I64)
 
     def atomic(self, operation: str, address: Value, operand: Operand) -> Value:
-        """Apply `xchg` or `add`, and return what was there before."""
+        """Apply `xchg`, `add`, `or` or `max`, and return what was there before."""
         raw = self.builder.atomic_rmw(operation, address.raw, self.value(operand).raw, "seq_cst")
         return Value(self.builder, raw, I64)
 

@@ -60,10 +60,14 @@ class Scratch(Structure):
     )
 
 
-class Packing(Structure):
-    """The head of a thread's scratch: what it packed last during this call."""
+class Notes(Structure):
+    """The head of a thread's scratch: what it carries from task to task during one call."""
 
-    _fields_ = (("source", c_void_p), ("start", c_int64))
+    _fields_ = (
+        ("source", c_void_p),  # of the lines that it packed last, and the first one's number
+        ("start", c_int64),
+        ("unreported", c_int64),  # products
+    )
 
 
 class Launch(Structure):
@@ -91,24 +95,37 @@ class Launch(Structure):
     )
 
 
+TASKS = (
+    ("run_task", c_void_p),  # takes this structure, a task, a seat, and 1 for the seat's first task
+    ("tasks", c_int64),
+    ("threads", c_int64),
+    ("team", c_void_p),  # as in `Launch`
+    ("poll", c_void_p),  # null unless the work is long; the next four fields are its own
+    ("python", c_void_p),  # the caller's thread state
+    ("caller", c_int64),
+    ("polled", c_int64),  # when, in milliseconds
+    ("done", c_int64),  # products, since then
+    ("cancelled", c_int64),
+)
+
+
+class Tasks(Structure):
+    """The head of any work that threads share."""
+
+    _fields_ = TASKS
+
+
 class Job(Structure):
     """One call."""
 
     _fields_ = (
+        *TASKS,
         ("m", c_int64),
         ("n", c_int64),
         ("k", c_int64),
         ("launch", c_void_p),
         ("driver", c_void_p),
         ("scratch", c_void_p),
-        ("poll", c_void_p),  # null unless the job is long; the next five fields are its own
-        ("python", c_void_p),  # the caller's thread state
-        ("caller", c_int64),
-        ("polled", c_int64),  # when, in milliseconds
-        ("done", c_int64),  # products, since then
-        ("cancelled", c_int64),
-        ("threads", c_int64),
-        ("tasks", c_int64),
         ("row_blocks", c_int64),
         ("column_blocks", c_int64),
         ("item_blocks", c_int64),

@@ -136,7 +136,7 @@ class DotsDriver(Driver):
         alike = self.dots.wide.stored.itemsize == self.dots.thin.stored.itemsize
         skew = CACHE_LINE - 1 if alike and self.dot.sums.kind != "f" else 0
         for slab in task.slabs():
-            task.report(task.rows * task.columns * slab.depth)
+            task.report(task.rows * task.columns, slab.depth)
             a = (task.rows_of_a(item, slab, 0, task.rows), task.row_sums, task.block.row)
             b = (task.columns_of_b(item, slab), task.column_sums, task.block.column)
             (wide, wide_sums, _), (thin, thin_sums, start) = (

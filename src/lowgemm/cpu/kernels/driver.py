@@ -15,9 +15,11 @@ from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I64, POINTER, Operand, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.kernels.abi import Block, Job, Launch, Packing, Scratch, Slot
+from lowgemm.cpu.kernels.abi import Block, Job, Launch, Notes, Scratch, Slot
 from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.packing import Pack, Source
+
+_PRODUCTS_PER_POLL = 1 << 24  # 30 us at the least, and a poll reads the clock
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Task:
         self.own_sums, self.own_sums_stride = scratch + layout.sums, layout.sums_stride
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
         self._poll = self.job.poll
-        self._packing = Ref(f, scratch, Packing)
+        self._notes = Ref(f, scratch, Notes)
 
     def _matrix(self, slot: Slot, row: Operand, column: Operand) -> Matrix:
         view = self.job.views[slot]
@@ -90,12 +92,21 @@ class Task:
         origin = self.block.matrix[slot] + down * row + across * column
         return Matrix(origin, view.item, down, across)
 
-    def report(self, products: Value) -> None:
-        """In a long job, count the work about to be done, and return if it is cancelled."""
-        f, dot = self.f, self.driver.dot
+    def report(self, results: Value, depth: Value) -> None:
+        """In a long job, count the work about to be done, and poll now and then."""
+        f, notes = self.f, self._notes
         with f.when(self._poll.ne(0)):
-            cancelled = f.call_address(self._poll, I64, self.job.address, products).ne(0)
-            with f.when(cancelled):
+            notes.unreported += results * depth.max(1)
+            with f.when(notes.unreported >= _PRODUCTS_PER_POLL):
+                self.poll()
+
+    def poll(self) -> None:
+        """In a long job, let Python handle signals, and return if that cancels the job."""
+        f, dot, notes = self.f, self.driver.dot, self._notes
+        with f.when(self._poll.ne(0)):
+            cancelled = f.call_address(self._poll, I64, self.job.address, notes.unreported)
+            notes.unreported = 0
+            with f.when(cancelled.ne(0)):
                 dot.end(f)
                 f.ret()
             dot.begin(f)  # a signal handler may have used the same registers
@@ -125,7 +136,7 @@ class Task:
     @contextmanager
     def unless_just_packed(self, source: Source, start: Value) -> Iterator[None]:
         """Skip the body if this thread's last packing, in this call, was of the same lines."""
-        last = self._packing
+        last = self._notes
         fresh = last.source.ne(source.origin) | last.start.ne(start) | (self.k > self.block_depth)
         with self.f.when(fresh):
             last.source, last.start = source.origin, start
@@ -210,7 +221,7 @@ def lay_out_scratch(
 
 
 def place_in_scratch(line_stride: int, sums_stride: int, **sizes: int) -> Scratch:
-    offsets, end = {}, round_up(ctypes.sizeof(Packing), CACHE_LINE)
+    offsets, end = {}, round_up(ctypes.sizeof(Notes), CACHE_LINE)
     for name, size in sizes.items():
         offsets[name] = end
         end += round_up(size, CACHE_LINE)

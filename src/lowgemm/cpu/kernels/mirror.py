@@ -28,7 +28,7 @@ class Mirror(Driver):
             return address
 
         with f.loop(left, right, side) as j:
-            task.report(f.constant(0))
+            task.poll()
             with f.loop(top, bottom.min(j + side), side) as i:
                 for whole in f.either((i + side <= bottom.min(j)) & (j + side <= right)):
                     if whole:

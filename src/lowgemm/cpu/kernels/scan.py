@@ -5,14 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import shuffles
-from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import FLAG, I64, POINTER, U64, DType, Value
 from lowgemm.model.numbers import Range
 
-NEGATIVE = 0x80  # in a width: set if any value is; the other bits count those of the magnitude
+# A width counts the bits of the greatest magnitude, and has these flags above them.
+BITS = 0x7F
+NEGATIVE = 0x80  # some value is
+SETTLED = 0x100  # in a scan's result: no other value could change it
 _LEAST_BITS = 5  # narrower values all behave alike
-_CHUNK = 2048  # elements between looks at whether the answer is already the widest
+_CHUNK = 16 << 10  # bytes between looks at whether the answer is already the widest
 
 
 def width_of_range(values: Range) -> int:
@@ -21,12 +24,12 @@ def width_of_range(values: Range) -> int:
 
 
 def range_of_width(width: int) -> Range:
-    bound = 1 << (width & ~NEGATIVE)
+    bound = 1 << (width & BITS)
     return Range(-bound if width & NEGATIVE else 0, bound - 1)
 
 
 def wider(x: Value, y: Value) -> Value:
-    return (x & ~NEGATIVE).max(y & ~NEGATIVE) | ((x | y) & NEGATIVE)
+    return (x & BITS).max(y & BITS) | ((x | y) & ~BITS)
 
 
 def _magnitudes(values: Value) -> Value:
@@ -57,22 +60,26 @@ class Scan(Routine):
         dtype, lanes = self.dtype, self.target.vector_bytes // self.dtype.itemsize
         magnitudes, signs = (f.variable(f.constant(0, dtype, lanes)) for _ in range(2))
         width = f.variable(_LEAST_BITS)
-        with f.loop(0, count, _CHUNK) as start:
+        # The first chunk ends on a cache line, so that the loads of the others are aligned.
+        lead_in = (-first.to(I64) & (CACHE_LINE - 1)) // dtype.itemsize
+        start, stop = f.variable(0), f.variable(lead_in + 4 * lanes)
+        with f.repeat() as leave_if:
+            leave_if(start >= count)
             for contiguous in f.either(stride.eq(dtype.itemsize)):
-                for span in f.spans((count - start).min(_CHUNK), [4 * lanes] * contiguous, lanes):
-                    address, step = (
-                        first + (start + span.start) * stride,
-                        None if contiguous else stride,
-                    )
+                step = None if contiguous else stride
+                for span in f.spans(stop.min(count) - start, [4 * lanes] * contiguous, lanes):
+                    address = first + (start + span.start) * stride
                     values = f.load(address, dtype, span.width, count=span.count, stride=step)
                     for vector in shuffles.split(values, lanes):
                         magnitudes.set(magnitudes | _magnitudes(vector))
                         signs.set(signs | vector)
+            start.set(stop)
+            stop.set(stop + _CHUNK // dtype.itemsize)
             width.set(
                 _width(f, *(shuffles.reduce(x.get(), Value.__or__) for x in (magnitudes, signs)))
             )
             widest = width_of_range(Range.of_type(dtype))
             # Bytes are scanned only in the hope that they have a bit to spare.
-            with f.when((width & ~NEGATIVE) >= 7 if dtype.itemsize == 1 else width.eq(widest)):
-                f.ret(widest)
+            with f.when((width & BITS) >= 7 if dtype.itemsize == 1 else width.eq(widest)):
+                f.ret(widest | SETTLED)
         f.ret(width)

@@ -114,7 +114,7 @@ class SweepDriver(Driver):
     def multiply(self, f: Function, task: Task, item: Value) -> None:
         sums = task.patch(item).sums
         for slab in task.slabs():
-            task.report(task.rows * task.columns * slab.depth)
+            task.report(task.rows * task.columns, slab.depth)
             a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab)
             rows = (a.origin, a.line_stride)
             if self.pack_a:

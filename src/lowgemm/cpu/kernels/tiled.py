@@ -79,7 +79,7 @@ class TiledDriver(Driver):
                 kept = (task.k > task.block_depth).select(first, 0) if self.epilogue else first
                 rows = (task.rows - first).min(height)
                 band = block.part(self.dot, kept, rows, zero, task.columns)._replace(row=first)
-                task.report(rows * task.columns * slab.depth * (1 + self.triangular))
+                task.report(rows * task.columns * (1 + self.triangular), slab.depth)
                 self._multiply_band(f, task, item, slab, band, b)
                 if not self.finishes_tiles:
                     with f.when(slab.last):

@@ -80,7 +80,7 @@ class LinearDriver(Driver):
             most, width = self.tile.rows, self.tile.layout.columns
         chunk = task.launch.band
         with f.loop(zero, task.columns, chunk) as first:
-            task.report(task.rows * (task.columns - first).min(chunk) * task.k)
+            task.report(task.rows * (task.columns - first).min(chunk), task.k)
             for row, height in strips(f, task.rows, most, 1 if grouped else dot.strip_unit):
                 with f.loop(first, (first + chunk).min(task.columns), width) as local:
                     column, count = task.block.column + local, (task.columns - local).min(width)

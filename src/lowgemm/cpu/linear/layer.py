@@ -117,9 +117,9 @@ class PreparedLayer:
             launches(style, team, True) if in_bfloat16 else launches(style, team),
             (x, self.operand, None, 0, 0, self.vectors, None, *entry.DEFAULT_OPTIONS),
         )
-        result: Array | None = entry.enter(known, None, *arguments)
+        result: Array | None = entry.enter(known, None, None, *arguments)
         if result is None:
-            key, m, n, k, _ = entry.enter(None, None, *arguments)
+            key, m, n, k, _ = entry.enter(None, None, None, *arguments)
             strided = Key.from_buffer_copy(key).steps_of(Slot.A)[1] != Step.UNIT
             m, n = (SIZE_CLASSES[size_class(size)] for size in (m, n))
             # The last size class is open, so there scratch is made for the greatest K seen so far.
@@ -128,7 +128,7 @@ class PreparedLayer:
             blocking = launch.assemble(schedule, products_per_cycle=max(m * n * depth, 1) / cycles)
             blocking.team = team.start
             known[key] = launch.seal(blocking, dtype, team.threads, depth)
-            result = entry.enter(known[key], None, *arguments)
+            result = entry.enter(known[key], None, None, *arguments)
         assert result is not None
         return result
 

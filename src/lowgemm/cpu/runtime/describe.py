@@ -47,6 +47,7 @@ class Arguments(Structure):
     _fields_ = (
         ("launches", c_void_p),
         ("workspace", c_void_p),
+        ("max_threads", c_void_p),
         ("arrays", c_void_p * Slot.STAGE),
         ("output", c_void_p),
         ("options", c_void_p * 4),  # dtype, overflow, accumulate, kernel
@@ -56,10 +57,8 @@ class Arguments(Structure):
 class Key(Structure):
     _fields_ = (
         ("classes", c_uint8 * 4),  # of m, n, k and the batch
-        (
-            "form",
-            c_uint8,
-        ),  # bit 0: a is a matrix; 1: b is; 2: b is packed; 3: out is given; 4: b is a.T
+        # Bit 0: a is a matrix; 1: b is; 2: b is packed; 3: out is given; 4: b is a.T.
+        ("form", c_uint8),
         ("types", c_uint8 * SLOTS),  # NumPy's number plus 1, or 0 for an empty slot
         ("steps", c_uint8 * SLOTS),  # 4 * down + across
         ("widths", c_uint8 * Slot.STAGE),  # of the integers that were scanned, or 0

@@ -1,7 +1,7 @@
 """The one way from Python into the kernels: a generated CPython builtin.
 
-    entry(launches, workspace, a, b, out, a_zero, b_zero, bias, output, dtype, overflow,
-          accumulate, kernel)
+    entry(launches, workspace, max_threads, a, b, out, a_zero, b_zero, bias, output, dtype,
+          overflow, accumulate, kernel)
 
 What it does depends on `launches`:
 - a dict: run the launch stored under this kind of call, if there is one and K is within its proof;
@@ -30,20 +30,18 @@ from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
-from lowgemm.cpu.runtime.widths import MeasureWidths
+from lowgemm.cpu.runtime.widths import MeasureWidths, Outcome, ScanPart
 
 DEFAULT_OPTIONS = (None, sys.intern("raise"), False, None)
 
 # From here up, a result is aligned to cache lines: split stores would cost more than the view does.
 _ALIGNED_RESULT_BYTES = 32 << 10
-_LONG_JOB = 200  # times the work that pays for a thread: about half a millisecond
 _BYTE = np.dtype(np.uint8)
 
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyErr_Clear PyBytes_FromStringAndSize PyBytes_AsString PyTuple_New
     PyTuple_SetItem PyDict_GetItemWithError PyLong_FromLongLong PyList_GetItem PyList_SetItem
-    PyObject_CallOneArg PyEval_SaveThread PyEval_RestoreThread PyArray_NewFromDescr PyArray_Return
-    PyArray_SetBaseObject PyThread_get_thread_ident
+    PyObject_CallOneArg PyArray_NewFromDescr PyArray_Return PyArray_SetBaseObject
 """
 
 
@@ -72,7 +70,9 @@ class Entry(Routine):
         launches = state.arguments.launches
         remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
         with f.when(remembered | launches.eq(none)):
-            state.decline_if(f.run(self.measure_widths, arguments, call.address).eq(0))
+            outcome = f.run(self.measure_widths, arguments, call.address)
+            state.fail_if(outcome.eq(Outcome.INTERRUPTED))
+            state.decline_if(outcome.eq(Outcome.NO_SCANNER))
         with f.when(launches.eq(none)):
             sizes = (job.m, job.n, job.k, call.matrices)
             numbers = (f.call("PyLong_FromLongLong", POINTER, size) for size in sizes)
@@ -115,39 +115,17 @@ class Entry(Routine):
         call, job = state.call, state.call.job
         products = job.m.to(F64) * job.n.to(F64) * job.k.max(1).to(F64) * call.matrices.to(F64)
         worth = (products / launch.products_per_thread).min(pool.MAX_THREADS).to(I64)
-        limit = launch.team.eq(0).select(pool.ref(f).limit, pool.MAX_THREADS)
-        job.threads = worth.min(limit).min(launch.max_threads).max(1)
+        job.run_task, job.team = f.address_of(self.run_task), launch.team
+        job.threads = pool.threads_for(f, job, worth).min(launch.max_threads)
         state.take_scratch(launch.scratch.nbytes)
-
-        with f.when(job.threads > 1):
-            pool.prepare(f)
-        job.poll, job.cancelled = null(f), 0
-        with cpython.without_gil(f, worth > 0) as python:
-            with f.when(worth >= _LONG_JOB):
-                job.poll, job.python, job.caller = (
-                    f.address_of(self.poll),
-                    python,
-                    progress.this_thread(f),
-                )
-                job.polled = job.done = 0
+        with pool.working(f, job, worth, self.poll):
             with f.when(launch.transposed.ne(0)):
                 _transpose(f, job)
             with f.loop(0, launch.second_driver.eq(0).select(1, 2)) as phase:
                 job.driver = phase.eq(0).select(launch.driver, launch.second_driver)
-                self._run_tasks(f, job)
+                pool.run(f, job, self.share, lambda: tasks.divide(f, job))
         state.return_scratch()
         state.fail_if(job.cancelled.ne(0))
-
-    def _run_tasks(self, f: Function, job: Ref) -> None:
-        for shared in f.either(pool.reserve(f, job.threads > 1)):
-            if shared:
-                f.run(self.share, job.address)
-            else:
-                job.threads = 1
-                tasks.divide(f, job)
-                memory = tasks.claim_scratch(f, job, 0)
-                with f.loop(0, job.tasks) as task:
-                    f.run(self.run_task, job.address, task, 0, memory)
 
 
 def _transpose(f: Function, job: Ref) -> None:
@@ -302,18 +280,11 @@ def _align(address: Value) -> Value:
 
 
 def routine(target: Target) -> Entry:
-    run_task = tasks.RunTask(target)
-    work = pool.Work(target, run_task)
+    work, poll = pool.Work(target), progress.Poll(target)
     share = pool.Share(target, work, pool.Worker(target, work), pool.Guest(target, work))
-    return Entry(
-        target,
-        Describe(target),
-        OutIsSeparate(target),
-        MeasureWidths(target),
-        run_task,
-        share,
-        progress.Poll(target),
-    )
+    measure = MeasureWidths(target, ScanPart(target), share, poll)
+    parts = (Describe(target), OutIsSeparate(target), measure, tasks.RunTask(target), share, poll)
+    return Entry(target, *parts)
 
 
 def _load(*arguments: Any) -> Any:

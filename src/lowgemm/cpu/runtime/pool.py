@@ -12,6 +12,8 @@ import enum
 import functools
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import Structure, c_int64, c_uint8, c_void_p
 from dataclasses import dataclass
 
@@ -21,12 +23,12 @@ from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Job, Launch
-from lowgemm.cpu.runtime import cpython, tasks
-from lowgemm.cpu.runtime.progress import INTERVAL_MS
+from lowgemm.cpu.kernels.abi import Tasks
+from lowgemm.cpu.runtime import cpython, progress
 from lowgemm.model import forking
 
 MAX_THREADS = 256
+_LONG = 200  # times the work that pays for a thread: about half a millisecond
 
 # About 60 us of `pause` on Zen and 150 us on Skylake: ten times what waking a thread costs, and
 # enough to bridge the Python between two calls.
@@ -82,10 +84,16 @@ def imports() -> dict[str, int]:
         "acquire_lock_timed",
         "release_lock",
         "start_new_thread",
+        "get_thread_ident",
     )
     with forking.lock:
         pool = ctypes.addressof(_pool())
-    return {"pool": pool} | cpython.addresses(f"PyThread_{name}" for name in names)
+    functions = [
+        *(f"PyThread_{name}" for name in names),
+        "PyEval_SaveThread",
+        "PyEval_RestoreThread",
+    ]
+    return {"pool": pool} | cpython.addresses(functions)
 
 
 def ref(f: Function) -> Ref:
@@ -121,21 +129,20 @@ def _signal(f: Function, seat: Ref, state: State) -> None:
 class Work(Routine):
     """Run tasks of a job, from the given seat, until none is left."""
 
-    run_task: tasks.RunTask
-
     parameters = (POINTER, I64)
 
     def imports(self) -> dict[str, int]:
         return imports()
 
     def emit(self, f: Function, job_address: Value, number: Value) -> None:
-        job, seats = Ref(f, job_address, Job), ref(f).seats
-        scratch, threads = tasks.claim_scratch(f, job, number), job.threads
+        job, seats = Ref(f, job_address, Tasks), ref(f).seats
+        is_first, threads = f.variable(1), job.threads
         with f.loop(0, threads) as distance, f.repeat() as leave_if:
             owner = seats[(number + distance) % threads]
             task = f.atomic("add", owner.member("next_task").address, 1)
             leave_if(task >= owner.end_task)
-            f.run(self.run_task, job_address, task, number, scratch)
+            f.call_address(job.run_task, None, job_address, task, number, is_first)
+            is_first.set(0)
 
 
 @dataclass(frozen=True)
@@ -181,7 +188,7 @@ class Guest(Routine):
 
     def emit(self, f: Function, job_address: Value) -> None:
         number = f.atomic("add", ref(f).member("guests").address, 1)
-        with f.when(number < Ref(f, job_address, Job).threads):
+        with f.when(number < Ref(f, job_address, Tasks).threads):
             f.run(self.work, job_address, number)
 
 
@@ -199,13 +206,12 @@ class Share(Routine):
         return imports()
 
     def emit(self, f: Function, job_address: Value) -> None:
-        job, pool = Ref(f, job_address, Job), ref(f)
-        team = Ref(f, job.launch, Launch).team
+        job, pool = Ref(f, job_address, Tasks), ref(f)
+        team = job.team
         with f.when(team.eq(0)):
             self._hire(f, pool, job.threads - 1)
             job.threads = job.threads.min(pool.workers + 1)
         threads = job.threads
-        tasks.divide(f, job)
         with f.loop(0, threads) as number:
             seat = pool.seats[number]
             seat.job, seat.next_task = job_address, job.tasks * number // threads
@@ -231,10 +237,13 @@ class Share(Routine):
             with f.when(~f.compare_exchange(state, State.ASSIGNED, State.IDLE)):
                 _spin_while(f, state, State.RUNNING)
                 with f.when(f.compare_exchange(state, State.RUNNING, State.AWAITED)):
-                    self._await(f, Ref(f, job_address, Job), seat)
+                    self._await(f, Ref(f, job_address, Tasks), seat)
 
     def _await(self, f: Function, job: Ref, seat: Ref) -> None:
-        timeout, uninterrupted = job.poll.eq(0).select(-1, 1000 * INTERVAL_MS), f.constant(0, I32)
+        timeout, uninterrupted = (
+            job.poll.eq(0).select(-1, 1000 * progress.INTERVAL_MS),
+            f.constant(0, I32),
+        )
         with f.repeat() as leave_if:
             leave_if(
                 f.call("PyThread_acquire_lock_timed", I32, seat.done, timeout, uninterrupted).eq(1)
@@ -261,19 +270,39 @@ class Share(Routine):
             pool.workers += 1
 
 
-def prepare(f: Function) -> None:
-    """Make the pool's lock. The GIL must be held, so that only one thread does."""
+def threads_for(f: Function, job: Ref, worth: Value) -> Value:
+    """`worth` is how many threads the work would pay for."""
+    return worth.min(job.team.eq(0).select(ref(f).limit, MAX_THREADS)).max(1)
+
+
+@contextmanager
+def working(f: Function, job: Ref, worth: Value, poll: progress.Poll) -> Iterator[None]:
+    """Where `run` may be called: without the GIL unless the work is brief, and polling if long."""
     pool = ref(f)
-    with f.when(pool.in_use.eq(0)):
+    with f.when((job.threads > 1) & pool.in_use.eq(0)):  # under the GIL, so only one thread does
         pool.in_use = f.call("PyThread_allocate_lock", POINTER)
+    job.poll, job.cancelled = cpython.null(f), 0
+    with cpython.without_gil(f, worth > 0) as python:
+        with f.when(worth >= _LONG):
+            job.poll, job.python, job.caller = f.address_of(poll), python, progress.this_thread(f)
+            job.polled = job.done = 0
+        yield
 
 
-def reserve(f: Function, wanted: Value) -> Value:
-    """Try to take the pool for a call to `Share`, which gives it back."""
-    pool, taken = ref(f), f.variable(wanted & ref(f).in_use.ne(0))
-    with f.when(taken):
-        taken.set(_acquire(f, pool.in_use, wait=False))
-    return taken.get()
+def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None:
+    """Run all of a job's tasks. `divide` counts them, once `job.threads` is settled."""
+    pool = ref(f)
+    reserved = f.variable((job.threads > 1) & pool.in_use.ne(0))
+    with f.when(reserved):
+        reserved.set(_acquire(f, pool.in_use, wait=False))  # `Share` releases it
+    job.threads = reserved.select(job.threads, 1)
+    divide()
+    for shared in f.either(reserved):
+        if shared:
+            f.run(share, job.address)
+        else:
+            with f.loop(0, job.tasks) as task:
+                f.call_address(job.run_task, None, job.address, task, 0, task.eq(0).to(I64))
 
 
 @dataclass(frozen=True)

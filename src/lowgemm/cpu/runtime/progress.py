@@ -16,7 +16,7 @@ from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Job
+from lowgemm.cpu.kernels.abi import Tasks
 from lowgemm.cpu.runtime import cpython
 
 # Taking the GIL back can cost the 5 ms for which another thread may keep it.
@@ -81,7 +81,7 @@ class Poll(Routine):
         return known | {"clock": ctypes.cast(clock, ctypes.c_void_p).value or 0}
 
     def emit(self, f: Function, job_address: Value, products: Value) -> None:
-        job = Ref(f, job_address, Job)
+        job = Ref(f, job_address, Tasks)
         done, cancelled = job.member("done").address, job.member("cancelled").address
         f.atomic("add", done, products)
         with f.when(this_thread(f).eq(job.caller) & f.atomic_load(cancelled).eq(0)):

@@ -8,14 +8,7 @@ from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Block, Job, Launch, Packing
-
-
-def claim_scratch(f: Function, job: Ref, thread: Value | int) -> Value:
-    """A thread's part of the scratch, marked as holding nothing."""
-    scratch: Value = job.scratch + Ref(f, job.launch, Launch).scratch.nbytes * thread
-    Ref(f, scratch, Packing).start = -1
-    return scratch
+from lowgemm.cpu.kernels.abi import Block, Job, Launch, Notes
 
 
 def _blocks(f: Function, size: Value, largest: Value) -> Value:
@@ -65,11 +58,10 @@ def divide(f: Function, job: Ref) -> None:
 class RunTask(Routine):
     """Tasks are numbered by batch, then columns, then rows, so neighbours share a block of B."""
 
-    # the job, the task's number, and the thread's number and scratch
-    parameters = (POINTER, I64, I64, POINTER)
+    parameters = (POINTER, I64, I64, I64)  # as `Tasks.run_task` takes them
 
     def emit(
-        self, f: Function, job_address: Value, number: Value, seat: Value, scratch: Value
+        self, f: Function, job_address: Value, number: Value, seat: Value, is_first: Value
     ) -> None:
         job, block = Ref(f, job_address, Job), Ref.on_stack(f, Block)
         launch, rest = Ref(f, job.launch, Launch), f.variable(number)
@@ -86,6 +78,9 @@ class RunTask(Routine):
 
         with f.when(job.cancelled.ne(0)):
             f.ret()
+        notes = Ref(f, job.scratch + launch.scratch.nbytes * seat, Notes)
+        with f.when(is_first.ne(0)):
+            notes.start, notes.unreported = -1, 0
         with f.when(launch.rows_first.ne(0)):  # swap the two lowest digits of the number
             blocks = job.row_blocks * job.column_blocks
             row, column = rest % blocks // job.column_blocks, rest % job.column_blocks
@@ -102,4 +97,4 @@ class RunTask(Routine):
             rest.set(rest // job.batch[axis])
             with f.loop(0, job.slots) as slot:
                 block.matrix[slot] += job.views[slot].batch[axis] * index
-        f.call_address(job.driver, None, job_address, block.address, scratch)
+        f.call_address(job.driver, None, job_address, block.address, notes.address)
