@@ -91,29 +91,47 @@ class TiledDriver(Driver):
         dot = self.dot
         a, a_stride = self.band_of_a(f, task, item, slab, band)
         weight = slab.last.select(-self.a_offset, 0)
-        for row, height in strips(f, band.rows, dot.rows, self.strip_unit):
+        single = self.finishes_tiles or self.triangular
+        joined = None if single else band.columns <= dot.columns
+        for row, height in strips(f, band.rows, dot.rows, self.strip_unit, joined):
             start = f.constant(0)
             if self.triangular:
                 below = (task.block.row + band.row + row - task.block.column).max(0)
                 start = below // dot.columns * dot.columns
-            with f.loop(start, band.columns, dot.columns) as column:
-                width = (band.columns - column).min(dot.columns)
+            ahead, ahead_stride, pace = self._ahead(task, item, slab, band, row, start)
+            done = f.variable(start)
+            with f.repeat() as leave_if:
+                column = done.get()
+                left = band.columns - column
+                leave_if(left <= 0)
+                most = dot.columns if self.finishes_tiles else left - left % dot.columns
+                width = (left < dot.columns).select(left, most)
                 tile = band.part(dot, row, height, column, width)
-                panel = b.at(dot, column, width)
                 f.run(
                     self.tile,
-                    *(height, width, slab.depth, a + row * a_stride, a_stride, panel),
-                    *(
-                        tile.sums,
-                        tile.sums_stride,
-                        task.adds_to_sums(slab),
-                        b.starts + column * dot.line_sums.itemsize,
-                        weight,
-                    ),
+                    *(height, width, slab.depth, a + row * a_stride, a_stride),
+                    b.at(dot, column, width.min(dot.columns)),
+                    *(tile.sums, tile.sums_stride, task.adds_to_sums(slab)),
+                    *(b.starts + column * dot.line_sums.itemsize, weight),
+                    b.column_bytes * dot.columns,
+                    *(ahead + (column - start) // dot.columns * ahead_stride, ahead_stride, pace),
                 )
                 if self.finishes_tiles:
                     with f.when(slab.last):
                         task.finish(item, tile)
+                done.set(column + width)
+
+    def _ahead(
+        self, task: Task, item: Value, slab: Slab, band: Patch, row: Value, start: Value
+    ) -> tuple[Value, Value, Value]:
+        """The `Run` fields by which a strip's tiles fetch a later strip of A between them."""
+        dot, panels = self.dot, (band.columns - start).ceil_div(self.dot.columns)
+        distance = _LOOKAHEAD if self.a_in_place else task.launch.band
+        later = task.rows_of_a(item, slab, band.row + row + distance, band.rows)
+        each = task.f.constant(1)  # rows for a tile; if several, they are taken to be contiguous
+        for count in range(dot.rows - 1, 0, -1):
+            each = (panels <= count).select(ceil_div(dot.rows, count), each)
+        return later.origin, later.line_stride * each, later.depth_stride * each
 
     def panels(self, task: Task, item: Value, slab: Slab) -> Panels:
         dot, source, start = self.dot, task.columns_of_b(item, slab), task.block.column
@@ -136,12 +154,10 @@ class TiledDriver(Driver):
         source = task.rows_of_a(item, slab, band.row, band.rows)
         copied = f.constant(1, FLAG)
         if self.a_in_place:
-            # The tile reads past a ragged row's end. That stays inside A if a later row lies above.
-            is_last = (task.block.row + band.row + band.rows).eq(task.job.m)
+            # The tile reads past a ragged row's end. That stays inside A if later rows lie above.
+            later = (task.job.m - (task.block.row + band.row + band.rows)) * source.line_stride
             ragged = (slab.depth % self.dot.group).ne(0)
-            copied = ragged & (
-                is_last | (source.line_stride < self.dot.group * self.tile.a.stored.itemsize)
-            )
+            copied = ragged & (later < self.dot.group * self.tile.a.stored.itemsize)
         with f.when(copied):
             stride = task.line_stride * (self.dot.rows if self.dot.by_lane else 1)
             task.pack(self.pack_a, source, task.packed_a, stride, band.row_sums, slab)
@@ -233,7 +249,7 @@ class Tiled(CpuKernel):
         mirror = Mirror(self.target, dot, None, False, problem.out.dtype.itemsize)
         return Schedule(
             *(driver, scratch, rows, columns, dot.rows, dot.columns, depth, band),
-            tasks_per_thread=16 if short else 4,
+            tasks_per_thread=16 if short else 2 if driver.triangular else 4,
             row_weight=8 if short else 1,
             rows_first=rows_first,
             second_driver=mirror if driver.triangular else None,
@@ -261,7 +277,7 @@ class Tiled(CpuKernel):
             a if in_place else Reader.plain(a.result),
             from_panel,
             bool(a.offset),
-            _LOOKAHEAD * (in_place and is_far(problem.m * problem.k * a.stored.itemsize)),
+            pack_a.order is Order.ALONG_LINES and is_far(problem.m * problem.k * a.stored.itemsize),
         )
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)

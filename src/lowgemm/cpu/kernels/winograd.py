@@ -11,6 +11,7 @@ start at 0, B lies in -64..63, and a0 gets 64 more, which keeps a0 + b1 unsigned
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,13 +20,14 @@ from lowgemm.cpu import host
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import I8, I32, I64, POINTER, U8, U64, Value
+from lowgemm.cpu.codegen.values import FLAG, I8, I32, I64, POINTER, U8, U64, Value
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.kernels.abi import Scratch
 from lowgemm.cpu.kernels.driver import Slab, Task, padded_stride
 from lowgemm.cpu.kernels.epilogue import Patch
+from lowgemm.cpu.kernels.packing import Order
 from lowgemm.cpu.kernels.reader import Reader
-from lowgemm.cpu.kernels.tile import Tile, store_sums
+from lowgemm.cpu.kernels.tile import Run, Tile, store_sums
 from lowgemm.cpu.kernels.tiled import MAX_COLUMNS, Panels, Tiled, TiledDriver
 from lowgemm.model.numbers import Range
 from lowgemm.model.problem import Problem
@@ -51,10 +53,12 @@ def _sum_steps(
     step: Value,
     starts: list[list[Value]],
     groups: list[Callable[[Span, int], Value]],
+    at_each: Callable[[Value], None] = lambda k: None,
 ) -> list[list[Value]]:
     """`step` is the bytes of a group of the panel; `groups[row](span, half)` broadcasts A."""
     accs = [[f.variable(start) for start in row] for row in starts]
     for span in f.spans(depth, [_PAIR], tail=dot.group):
+        at_each(span.start)
         halves, first = range(span.width // dot.group), panel + span.start // dot.group * step
         b = [
             [
@@ -76,28 +80,41 @@ def _sum_steps(
 
 @dataclass(frozen=True)
 class ShiftRows(Routine):
-    """Shifts a band of packed rows in place, and puts each one's term at the end of its line."""
+    """Copies a band of rows, shifted, and puts each one's term at the end of its line."""
 
     dot: Dot
+    reader: Reader
     shift: int
 
-    parameters = (POINTER, I64, I64)  # the band, its rows and its depth
+    parameters = (POINTER, I64, I64, I64, POINTER)  # rows, their stride, number and depth; the band
 
-    def emit(self, f: Function, band: Value, rows: Value, depth: Value) -> None:
+    def emit(
+        self, f: Function, source: Value, stride: Value, rows: Value, depth: Value, band: Value
+    ) -> None:
         dot, paired_depth, lanes = self.dot, depth // _PAIR * _PAIR, range(self.dot.elements)
         extra = f.constant([-_B_VALUES.low * (lane % _PAIR < dot.group) for lane in lanes], U8)
         with f.loop(0, rows) as row:
-            line, term = band + row * _STRIDE, f.variable(dot.zero(f))
-            paired = (row % _TRIPLE).ne(_TRIPLE - 1).select(paired_depth, 0)
-            with f.loop(0, depth, dot.elements) as k:
-                inside = f.constant(lanes, I8) < (paired - k).max(0).min(dot.elements).to(I8)
-                x = f.load(line + k, U8, dot.elements) + (inside.select(extra, 0) + self.shift)
-                f.store(line + k, x)
-                second = (inside.select(x, 0).view(U64) >> 32).view(I8)  # a1 under a0, and zeros
-                term.set(dot.multiply(f, term, x, second))
+            line, terms = band + row * _STRIDE, [f.variable(dot.zero(f)) for _ in range(4)]
+            is_paired = (row % _TRIPLE).ne(_TRIPLE - 1)
+            paired, own_extra = is_paired.select(paired_depth, 0), is_paired.select(extra, 0)
+            for span in f.spans(depth, [len(terms) * dot.elements], tail=dot.elements):
+                address = source + row * stride + span.start * self.reader.stored.itemsize
+                values = self.reader.load(f, address, span.width, span.count).to(U8)
+                inside = f.constant(1, FLAG)
+                if span.count is not None:
+                    reach = (paired - span.start).max(0).min(dot.elements)
+                    inside = f.constant(lanes, I8) < reach.to(I8)
+                for i, vector in enumerate(shuffles.split(values, dot.elements)):
+                    x = vector + (inside.select(own_extra, 0) + self.shift)
+                    f.store(line + span.start + i * dot.elements, x)
+                    second = (inside.select(x, 0).view(U64) >> 32).view(
+                        I8
+                    )  # a1 under a0, and zeros
+                    terms[i].set(dot.multiply(f, terms[i], x, second))
+            term = functools.reduce(Value.__add__, (x.get() for x in terms))
             # The column terms hold the product of the two shifts already.
             shifts = (paired // 2 * (self.shift * (self.shift - _B_VALUES.low))).to(I32)
-            f.store(line + _ROW_TERM, shuffles.reduce(term.get(), Value.__add__) - shifts)
+            f.store(line + _ROW_TERM, shuffles.reduce(term, Value.__add__) - shifts)
 
 
 @dataclass(frozen=True)
@@ -133,17 +150,26 @@ class PairedTile(Tile):
     """Its `column_sums` are the column terms. It goes over a panel in halves."""
 
     def emit(self, f: Function, *args: Value) -> None:
-        dot, t = self.dot, TileCall(*args)
-        with f.loop(0, t.columns, _VECTORS * dot.lanes) as first:
-            count = (t.columns - first).min(_VECTORS * dot.lanes)
+        dot, half = self.dot, _VECTORS * self.dot.lanes
+        with (
+            self.each_tile(f, *self.arguments(args)) as (t, run),
+            f.loop(0, t.columns, half) as first,
+        ):
+            count = (t.columns - first).min(half)
             shape = (t.rows - 1) // _TRIPLE * _VECTORS + (count - 1) // dot.lanes
             for case in f.switch(shape, range(ROWS // _TRIPLE * _VECTORS)):
-                self._half(
-                    f, t, first, count, (case // _VECTORS + 1) * _TRIPLE, case % _VECTORS + 1
-                )
+                height, width = (case // _VECTORS + 1) * _TRIPLE, case % _VECTORS + 1
+                self._half(f, t, run, first, count, height, width)
 
     def _half(
-        self, f: Function, t: TileCall, first: Value, count: Value, height: int, width: int
+        self,
+        f: Function,
+        t: TileCall,
+        run: Run,
+        first: Value,
+        count: Value,
+        height: int,
+        width: int,
     ) -> None:
         dot, lines = self.dot, [t.a + row * _STRIDE for row in range(height)]
         starts = []
@@ -160,9 +186,8 @@ class PairedTile(Tile):
             return lambda span, half: self.a.broadcast(f, dot, line + span.start + half * dot.group)
 
         step = t.columns.round_up(dot.lanes) * dot.group
-        sums = _sum_steps(
-            f, dot, t.depth, t.panel + first * dot.group, step, starts, list(map(of, lines))
-        )
+        panel, prefetch = t.panel + first * dot.group, functools.partial(self.prefetch, f, run)
+        sums = _sum_steps(f, dot, t.depth, panel, step, starts, list(map(of, lines)), prefetch)
         for adding in f.either(t.add.ne(0)):
             for row, vectors in enumerate(sums):
                 with f.when(t.rows > row) if row > height - _TRIPLE else contextlib.nullcontext():
@@ -191,9 +216,11 @@ class WinogradDriver(TiledDriver):
     def band_of_a(
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch
     ) -> tuple[Value, Value]:
-        a, stride = super().band_of_a(f, task, item, slab, band)
-        f.run(self.shift_rows, a, band.rows, slab.depth)
-        return a, stride
+        a = task.rows_of_a(item, slab, band.row, band.rows)[:2]
+        if self.pack_a.order is not Order.ALONG_LINES:
+            a = super().band_of_a(f, task, item, slab, band)
+        f.run(self.shift_rows, *a, band.rows, slab.depth, task.packed_a)
+        return task.packed_a, task.line_stride
 
 
 class Winograd(Tiled):
@@ -234,8 +261,11 @@ class Winograd(Tiled):
 
     def driver(self, problem: Problem) -> TiledDriver:
         plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans[0] else 0
-        tile = PairedTile(self.target, self.dot, Reader.plain(U8), Reader.plain(I8), False, 0)
-        parts = (routine(self.target, self.dot, shift) for routine in (ShiftRows, ColumnTerms))
+        target, dot, direct = self.target, self.dot, plain.pack_a.order is Order.ALONG_LINES
+        readers = Reader.plain(U8), Reader.plain(I8)
+        tile = PairedTile(target, dot, *readers, False, plain.tile.prefetches)
+        rows = plain.pack_a.reader if direct else Reader.plain(I8)
+        parts = ShiftRows(target, dot, rows, shift), ColumnTerms(target, dot, shift)
         fields: dict[str, Any] = vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}
         return WinogradDriver(*fields.values(), *parts)
 

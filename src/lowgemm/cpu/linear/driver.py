@@ -185,4 +185,5 @@ class LinearDriver(Driver):
             )
             column_sums = weights + panels.SUMS_OFFSET + column * I32.itemsize
             weight = -128 * (self.quantize.result == U8)
-            f.run(self.tile, height, count, task.k, *a, panel, *sums, 0, column_sums, weight)
+            tile = (height, count, task.k, *a, panel, *sums, 0, column_sums, weight)
+            f.run(self.tile, *tile, 0, panel, 0, 0)

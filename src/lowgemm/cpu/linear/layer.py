@@ -157,7 +157,12 @@ def _schedule(
     else:
         row_type = I8 if dot.any_signs else dot.partner(dot.factor(I8))
         tile = Tile(
-            target, dot, Reader.plain(row_type), Reader(I8, I8, dot.factor(I8)), row_type == U8, 0
+            target,
+            dot,
+            Reader.plain(row_type),
+            Reader(I8, I8, dot.factor(I8)),
+            row_type == U8,
+            False,
         )
         height, width = dot.rows, dot.columns
         if dot.by_lane:

@@ -36,6 +36,8 @@ def divide(f: Function, job: Ref) -> None:
             job.m.ceil_div(launch.row_unit),
             job.n.ceil_div(launch.column_unit),
         )
+        with f.when(launch.second_driver.ne(0)):  # a triangle's columns are dealt in equal pairs
+            columns.set(columns.round_up(threads * 2).min(column_units))
         with f.repeat() as leave_if:
             tasks = outer * items * rows * columns
             leave_if(
@@ -87,6 +89,10 @@ class RunTask(Routine):
             rest.set(rest // blocks * blocks + column * job.row_blocks + row)
         block.seat = seat
         block.row, block.rows = share(job.m, launch.row_unit, job.row_blocks)
+        with f.when(launch.second_driver.ne(0)):  # the tallest, the shortest, the next tallest...
+            place = rest % job.column_blocks
+            column = (place & 1).eq(0).select(job.column_blocks - 1 - place // 2, place // 2)
+            rest.set(rest - place + column)
         block.column, block.columns = share(job.n, launch.column_unit, job.column_blocks)
         first_item, block.items = share(job.items, f.constant(1), job.item_blocks)
         with f.loop(0, job.slots) as slot:
