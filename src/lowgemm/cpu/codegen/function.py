@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from lowgemm.cpu.codegen import ragged
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import (
-    I8,
     I32,
     I64,
     POINTER,
@@ -86,6 +85,12 @@ class Function:
         """Uninitialised memory. Windows needs a whole frame to stay under 4 KB."""
         slot = self._allocate(ir.ArrayType(ir.IntType(64), -(-nbytes // 8)))
         return Value(self.builder, slot, POINTER)
+
+    def staging(self, nbytes: int) -> Value:
+        """Stack memory that all who ask for this size share."""
+        if nbytes not in self._staging:
+            self._staging[nbytes] = self.stack(nbytes)
+        return self._staging[nbytes]
 
     def _allocate(self, kind: ir.Type) -> ir.Value:
         slot = self._frame.alloca(kind)
@@ -230,21 +235,7 @@ class Function:
         if lanes == 1 or (count is None and stride is None):
             raw = self.builder.load(address.raw, typ=llvm_type(dtype, lanes), align=1)
             return Value(self.builder, raw, dtype, lanes)
-        blank = self.constant(fill, dtype, lanes)
-        if count is not None and self._maskable(blank, stride):
-            mask = self._first_lanes(blank, count)
-            name = f"llvm.masked.load.{blank.suffix}.p0"
-            return self.call(name, dtype, address, self.constant(1, I32), mask, blank, lanes=lanes)
-        result = self.variable(blank)
-        for whole in self._whole_or_staged(lanes, count, stride):
-            if whole:
-                result.set(self.load(address, dtype, lanes))
-            else:
-                staging = self._staging_for(blank)
-                self.store(staging, blank)
-                self._copy(staging, None, address, stride, blank, count)
-                result.set(self.load(staging, dtype, lanes))
-        return result.get()
+        return ragged.load(self, address, self.constant(fill, dtype, lanes), count, stride)
 
     def store(
         self,
@@ -257,61 +248,13 @@ class Function:
         """The reverse of `load`."""
         if value.lanes == 1 or (count is None and stride is None):
             self.builder.store(value.raw, address.raw, align=1)
-        elif count is not None and self._maskable(value, stride):
-            mask = self._first_lanes(value, count)
-            name = f"llvm.masked.store.{value.suffix}.p0"
-            self.call(name, None, value, address, self.constant(1, I32), mask)
         else:
-            for whole in self._whole_or_staged(value.lanes, count, stride):
-                if whole:
-                    self.store(address, value)
-                else:
-                    staging = self._staging_for(value)
-                    self.store(staging, value)
-                    self._copy(address, stride, staging, None, value, count)
+            ragged.store(self, address, value, count, stride)
 
     def prefetch(self, address: Value) -> None:
         """Any address will do, as this never faults."""
         read, nearest, data = (self.constant(flag, I32) for flag in (0, 3, 1))
         self.call("llvm.prefetch.p0", None, address, read, nearest, data)
-
-    def _maskable(self, vector: Value, stride: Value | None) -> bool:
-        return stride is None and vector.dtype.itemsize >= self.target.maskable_bytes
-
-    def _first_lanes(self, vector: Value, count: Value) -> Value:
-        index = I8 if vector.dtype.itemsize < 4 else I32
-        return self.constant(range(vector.lanes), index) < count.min(vector.lanes).to(index)
-
-    def _whole_or_staged(
-        self, lanes: int, count: Value | None, stride: Value | None
-    ) -> Iterator[bool]:
-        return (
-            self.either(count >= lanes) if stride is None and count is not None else iter([False])
-        )
-
-    def _staging_for(self, vector: Value) -> Value:
-        if vector.nbytes not in self._staging:
-            self._staging[vector.nbytes] = self.stack(vector.nbytes)
-        return self._staging[vector.nbytes]
-
-    def _copy(
-        self,
-        to: Value,
-        to_stride: Value | None,
-        source: Value,
-        source_stride: Value | None,
-        vector: Value,
-        count: Value | None,
-    ) -> None:
-        """Move the first `count` elements of a vector, one at a time."""
-        size = vector.dtype.itemsize
-        # Whole strided vectors are the bulk of a strided array, so their loop is unrolled.
-        unroll = math.gcd(vector.lanes, 8) if count is None else 1
-        with self.loop(0, vector.lanes if count is None else count.min(vector.lanes), unroll) as i:
-            for lane in (i + offset for offset in range(unroll)):
-                step_in = size if source_stride is None else source_stride
-                element = self.load(source + lane * step_in, vector.dtype)
-                self.store(to + lane * (size if to_stride is None else to_stride), element)
 
     # Atomic int64 operations, all sequentially consistent
 

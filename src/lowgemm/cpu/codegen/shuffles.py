@@ -6,14 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lowgemm.cpu.codegen.values import DType, Value
+from lowgemm.cpu.codegen.values import Value, bits_type
 
 # x86 shuffles are cheapest inside each 16 bytes of a register.
 _BLOCK_BYTES = 16
-
-
-def _bits(nbytes: int) -> DType:
-    return np.dtype(f"u{nbytes}")
 
 
 def concat(vectors: Sequence[Value]) -> Value:
@@ -64,7 +60,7 @@ def gather(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
 
 def repeat(vector: Value, times: int) -> Value:
     """a b c d -> a b c d a b c d ..., as one broadcast of at most 8 bytes."""
-    return vector.view(_bits(vector.nbytes)).splat(times).view(vector.dtype)
+    return vector.view(bits_type(vector.nbytes)).splat(times).view(vector.dtype)
 
 
 def _zip(x: Value, y: Value, block: int) -> list[Value]:
@@ -80,7 +76,7 @@ def _transposed(vector: Value, item_bytes: int, rows: int, block_bytes: int) -> 
     """Transpose each block of the vector, seen as a matrix of items with `rows` rows."""
     items = np.arange(vector.nbytes // item_bytes)
     order = items.reshape(vector.nbytes // block_bytes, rows, -1).transpose(0, 2, 1)
-    return vector.view(_bits(item_bytes)).shuffle(order.ravel().tolist()).view(vector.dtype)
+    return vector.view(bits_type(item_bytes)).shuffle(order.ravel().tolist()).view(vector.dtype)
 
 
 def interleave(rows: Sequence[Value], register_bytes: int) -> Value:
@@ -92,8 +88,8 @@ def interleave(rows: Sequence[Value], register_bytes: int) -> Value:
     if row_bytes * count <= _BLOCK_BYTES:
         return _transposed(concat(rows), dtype.itemsize, count, row_bytes * count)
     if row_bytes < register_bytes:  # join short rows, bring chunks together, and mix each block
-        joined = _transposed(concat(rows), chunk, count, row_bytes * count)
-        return _transposed(joined, dtype.itemsize, count, _BLOCK_BYTES)
+        joined = _transposed(concat(rows).fenced(), chunk, count, row_bytes * count)
+        return _transposed(joined.fenced(), dtype.itemsize, count, _BLOCK_BYTES)
     if row_bytes > register_bytes:
         pieces = zip(*(split(row, register_bytes // dtype.itemsize) for row in rows), strict=True)
         return concat([interleave(piece, register_bytes) for piece in pieces])
@@ -109,10 +105,12 @@ def _zip_rounds(vectors: list[Value], block: int) -> list[Value]:
     return vectors
 
 
-def transpose(vectors: Sequence[Value]) -> list[Value]:
-    """Transpose n vectors, each seen as n items."""
-    items = [vector.view(_bits(vector.nbytes // len(vectors))) for vector in vectors]
-    return [vector.view(vectors[0].dtype) for vector in _zip_rounds(items, len(vectors))]
+def transpose(vectors: Sequence[Value], items: int = 0) -> list[Value]:
+    """Transpose n vectors, each seen as n items, or as fewer `items`."""
+    items = items or len(vectors)
+    kind = bits_type(vectors[0].nbytes // items)
+    joined = [concat(vectors[first::items]).view(kind) for first in range(items)]
+    return [vector.view(vectors[0].dtype) for vector in _zip_rounds(joined, items)]
 
 
 def totals(vectors: Sequence[Value]) -> Value:

@@ -19,6 +19,10 @@ POINTER: DType = np.dtype("V8")  # untyped, so adding to it counts bytes
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
+def bits_type(nbytes: int, kind: str = "u") -> DType:
+    return np.dtype(f"{kind}{nbytes}")
+
+
 def llvm_type(dtype: DType, lanes: int = 1) -> ir.Type:
     """The LLVM type of `lanes` elements. One lane is a scalar."""
     if dtype == POINTER:
@@ -225,6 +229,10 @@ class Value:
         raw = self.builder.bitcast(self.raw, llvm_type(dtype, lanes))
         return Value(self.builder, raw, dtype, lanes)
 
+    def fenced(self) -> Value:
+        """The same vector, which LLVM will not merge with the operations that use it."""
+        return self.view(F32).intrinsic("arithmetic.fence").view(self.dtype)
+
     def splat(self, lanes: int) -> Value:
         """This scalar in every lane. A value that has that many lanes is returned as it is."""
         if self.lanes == lanes:
@@ -232,8 +240,11 @@ class Value:
         if self.lanes != 1:
             raise TypeError(f"cannot combine {self.lanes} lanes with {lanes}")
         blank = ir.Constant(llvm_type(self.dtype, lanes), ir.Undefined)
-        first = self.builder.insert_element(blank, self.raw, ir.IntType(32)(0))
-        return Value(self.builder, first, self.dtype, lanes).shuffle([0] * lanes)
+        return Value(self.builder, blank, self.dtype, lanes).with_lane(0, self).shuffle([0] * lanes)
+
+    def with_lane(self, lane: int, scalar: Value) -> Value:
+        raw = self.builder.insert_element(self.raw, scalar.raw, ir.IntType(32)(lane))
+        return Value(self.builder, raw, self.dtype, self.lanes)
 
     def shuffle(self, indices: Sequence[int], other: Value | None = None) -> Value:
         """Pick lanes by number; those of `other` follow this vector's."""

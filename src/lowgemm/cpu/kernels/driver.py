@@ -35,9 +35,13 @@ class Driver(Routine):
     def emit(self, f: Function, *args: Value) -> None:
         task = Task(f, self, *args)
         self.dot.begin(f)
-        with f.loop(0, task.block.items) as item:
+        with f.loop(0, task.block.items, self.items_together()) as item:
             self.multiply(f, task, item)
         self.dot.end(f)
+
+    def items_together(self) -> int:
+        """How many matrices of the batch `multiply` takes on, from the one that it is given."""
+        return 1
 
     @abc.abstractmethod
     def multiply(self, f: Function, task: Task, item: Value) -> None:

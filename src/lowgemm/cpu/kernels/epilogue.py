@@ -144,7 +144,7 @@ class Epilogue(Routine):
                     )
 
         # Four vectors of sums narrow to one whole vector of bytes.
-        for span in f.spans(patch.columns, [4 * lanes], tail=lanes):
+        for span in f.spans(patch.columns, [4 * lanes, 2 * lanes], tail=lanes):
             finish_columns(span)
 
     def _terms(

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import Value
+from lowgemm.cpu.codegen.values import Value, bits_type
 from lowgemm.cpu.kernels.driver import Driver, Task
 
 
@@ -17,7 +15,7 @@ class Mirror(Driver):
     itemsize: int
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        size, dtype = self.itemsize, np.dtype(f"u{self.itemsize}")
+        size, dtype = self.itemsize, bits_type(self.itemsize)
         side, down = min(self.target.vector_bytes // size, 16), task.out.down
         top, left = task.block.row, task.block.column
         matrix = task.out.origin + (item * task.out.item - top * down - left * size)

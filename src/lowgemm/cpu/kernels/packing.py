@@ -129,11 +129,10 @@ class PackPanels(Pack):
             return
 
         with f.loop(0, source.lines, dot.lanes) as first:
-            for depth in f.spans(source.depth, [dot.elements], tail=dot.elements):
+            for depth in f.spans(source.depth, [dot.elements], min(dot.lanes, 4) * dot.group):
                 numbers = ((first + i).min(source.lines - 1) for i in range(dot.lanes))
-                vectors = shuffles.transpose(
-                    [self.along_line(f, source, i, depth) for i in numbers]
-                )
+                pieces = [self.along_line(f, source, i, depth) for i in numbers]
+                vectors = shuffles.transpose(pieces, depth.width // dot.group)
                 for group, vector in enumerate(vectors):
                     if depth.count is None:
                         put(first, depth.start, group, vector)

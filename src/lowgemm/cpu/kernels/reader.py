@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import halves, shuffles
 from lowgemm.cpu.codegen.function import Function, Span
-from lowgemm.cpu.codegen.values import F16, I8, I64, U8, DType, Value
+from lowgemm.cpu.codegen.values import F16, I8, I64, U8, DType, Value, bits_type
 from lowgemm.cpu.isa.base import Dot
 
 
@@ -28,6 +28,11 @@ class Reader:
         """
         return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
 
+    @property
+    def stored_bits(self) -> DType:
+        """The type that loads take."""
+        return U8 if self.stored.kind == "b" else halves.carrier(self.stored)
+
     def lead_in(
         self, f: Function, origin: Value, stride: Value, length: Value, lanes: int
     ) -> Value:
@@ -48,8 +53,9 @@ class Reader:
         stride: Value | None = None,
     ) -> Value:
         """Lanes past `count` hold what converts to zero."""
-        dtype = U8 if self.stored.kind == "b" else halves.carrier(self.stored)
-        return f.load(address, dtype, lanes, count=count, stride=stride, fill=-self.offset)
+        return f.load(
+            address, self.stored_bits, lanes, count=count, stride=stride, fill=-self.offset
+        )
 
     def convert(self, f: Function, stored: Value) -> Value:
         if self.stored == F16:
@@ -75,6 +81,13 @@ class Reader:
         if self.stored.itemsize == self.result.itemsize:  # then the load itself can broadcast
             return self.convert(f, shuffles.repeat(group, dot.lanes))
         return shuffles.repeat(self.convert(f, group), dot.lanes)
+
+    def broadcast_end(self, f: Function, dot: Dot, address: Value, count: Value) -> Value:
+        """The short last group of a row that has a whole one. Its other elements are arbitrary."""
+        missing = (-count + dot.group) * self.stored.itemsize
+        word = f.load(address + -missing, bits_type(dot.group * self.stored.itemsize))
+        group = (word >> (missing * 8).to(word.dtype)).view(self.stored_bits)
+        return self.convert(f, shuffles.repeat(group, dot.lanes))
 
     def interleaved(
         self,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lowgemm.cpu.codegen import halves
-from lowgemm.cpu.codegen.values import F32, F64, I32, I64, Value
+from lowgemm.cpu.codegen.values import F32, F64, I32, I64, DType, Value
 from lowgemm.cpu.kernels.activations import ACTIVATIONS, round_to_integer
 from lowgemm.model.problem import BFLOAT16, StageKind
 
@@ -14,30 +14,34 @@ _JUST_UNDER_HALF = 0.5 - 2**-54  # adding 0.5 itself would round 0.4999999999999
 
 def apply(kind: StageKind, acc: Value, parameters: dict[str, Value]) -> Value:
     """The stage's result, in range for its type, for a vector of sums."""
-    result = _STAGES[kind.name](kind.variant, acc, **parameters)
+    result = _STAGES[kind.name](kind, acc, **parameters)
     return halves.to_bfloat16(result) if kind.dtype == BFLOAT16 else result
 
 
-def _requantize(
-    rounding: str,
+def _requantize(kind: StageKind, acc: Value, zero: Value, **scaling: Value) -> Value:
+    assert kind.dtype is not None
+    # Narrowing first leaves fewer vectors to add to, and the sum wraps into range.
+    return _scaled(kind.variant, acc, zero.dtype, **scaling).to(kind.dtype) + zero.to(kind.dtype)
+
+
+def _scaled(
+    rounding: str | None,
     acc: Value,
+    whole: DType,
     scale: Value,
-    zero: Value,
     low: Value,
     high: Value,
     exponent: Value | None = None,
 ) -> Value:
-    """`low` and `high` bound the value before `zero` is added, in a type that holds them."""
+    """`low` and `high` bound the result, in a type that holds them."""
     if exponent is None:
         real = (acc.to(scale.dtype) * scale).to(low.dtype).max(low).min(high)
         if rounding == "half_even":
-            return round_to_integer(real).to(zero.dtype) + zero
-        nudged = real + real.like(_JUST_UNDER_HALF).intrinsic("copysign", real)
-        return nudged.to(zero.dtype) + zero
+            return round_to_integer(real).to(whole)
+        return (real + real.like(_JUST_UNDER_HALF).intrinsic("copysign", real)).to(whole)
     alternate = zip(*map(_even_and_odd, (acc, scale, exponent, low, high)), strict=True)
     even, odd = (_fixed_point(rounding, *lanes) for lanes in alternate)
-    # Only low bits survive the store, so it does no harm that these sums may wrap.
-    return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32) + zero.to(I32)
+    return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32)
 
 
 def _even_and_odd(x: Value) -> tuple[Value, Value]:
@@ -50,7 +54,7 @@ def _even_and_odd(x: Value) -> tuple[Value, Value]:
 
 
 def _fixed_point(
-    rounding: str, x: Value, q: Value, exponent: Value, low: Value, high: Value
+    rounding: str | None, x: Value, q: Value, exponent: Value, low: Value, high: Value
 ) -> Value:
     if rounding == "single":
         whole = _shift_ties_up(x * q, -exponent + 31)
@@ -70,7 +74,7 @@ def _shift_ties_away(x: Value, bits: Value) -> Value:
 
 
 def _dequantize(
-    activation: str | None,
+    kind: StageKind,
     acc: Value,
     scale: Value,
     row_scale: Value | None = None,
@@ -79,11 +83,11 @@ def _dequantize(
     real = acc.to(F32) * (scale if row_scale is None else row_scale * scale)
     if bias is not None:
         real += bias
-    return ACTIVATIONS[activation](real) if activation else real
+    return ACTIVATIONS[kind.variant](real) if kind.variant else real
 
 
 def _blend(
-    variant: str | None,
+    kind: StageKind,
     acc: Value,
     alpha: Value,
     beta: Value,

@@ -7,7 +7,9 @@ sums live in the nearest cache, and B streams through in the order that it is st
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowgemm.cpu import host
 from lowgemm.cpu.codegen.function import Function, Span
@@ -31,7 +33,27 @@ from lowgemm.cpu.kernels.tile import store_sums
 from lowgemm.model.problem import Problem, Step
 
 _GROUPS = 4  # of depth held in registers at once: half of them, at the full width
-_MAX_ROWS = 32  # of one task
+_MAX_ROWS = 32  # of one task, unless their sums fit the nearest cache anyway
+_TOGETHER = 12
+
+
+class _Arguments(NamedTuple):
+    rows: Value
+    columns: Value
+    depth: Value
+    a: Value
+    a_stride: Value
+    b: Value
+    b_stride: Value
+    sums: Value
+    sums_stride: Value
+    add: Value  # whether to add to the sums
+    column_sums: Value
+    resume: Value  # whether to add to those
+    items: Value  # how many matrices there are, and the bytes between them
+    a_item: Value
+    b_item: Value
+    sums_item: Value
 
 
 @dataclass(frozen=True)
@@ -41,28 +63,38 @@ class Sweep(Routine):
     b: Reader
     a_offset: int
     a_padded: bool
+    a_short: bool  # whether its rows are shorter than a group
     summing: bool  # whether the epilogue wants B's column sums
     shallow: bool  # then the end of K is much of the work, and aligning B's loads is not worth it
+    batched: bool  # whether there may be several matrices, which then share all the branching
 
-    # rows, columns, depth; A and B with their strides; sums, their stride and whether to add;
-    # column sums and whether to add
-    parameters = (I64, I64, I64, POINTER, I64, POINTER, I64, POINTER, I64, I64, POINTER, I64)
+    parameters = (I64, I64, I64, POINTER, I64, POINTER, I64, POINTER, I64, I64, POINTER, *[I64] * 5)
 
-    def emit(self, f: Function, rows: Value, columns: Value, depth: Value, *args: Value) -> None:
-        dot, (a, a_stride, b, b_stride, sums, sums_stride, add, column_sums, resume) = (
-            self.dot,
-            args,
-        )
-        lead_in = None if self.shallow else self.b.lead_in(f, b, b_stride, columns, dot.span)
-        for ks in self._depth_spans(f, depth):
-            for lines in f.spans(columns, [dot.span], dot.lanes, lead_in):
-                groups = self.b.interleaved(f, dot, b, b_stride, ks, lines)
-                starts = self._starts(f, groups, column_sums, lines, (resume | ks.start).ne(0))
-                for adding in f.either((add | ks.start).ne(0)):
-                    with f.loop(0, rows) as row:
-                        accs = self._row(f, a + row * a_stride, ks, groups, starts)
-                        address = sums + row * sums_stride + lines.start * dot.sums.itemsize
-                        store_sums(f, [(address, accs)], adding, lines.count)
+    def emit(self, f: Function, *args: Value) -> None:
+        dot, s = self.dot, _Arguments(*args)
+        lead_in = None if self.shallow else self.b.lead_in(f, s.b, s.b_stride, s.columns, dot.span)
+        for ks in self._depth_spans(f, s.depth):
+            for lines in f.spans(s.columns, [dot.span], dot.lanes, lead_in):
+                with f.loop(0, s.items) if self.batched else nullcontext(f.constant(0)) as i:
+                    a, b, sums = s.a + i * s.a_item, s.b + i * s.b_item, s.sums + i * s.sums_item
+                    self._pass(f, s._replace(a=a, b=b, sums=sums), ks, lines)
+
+    def _pass(self, f: Function, s: _Arguments, ks: Span, lines: Span) -> None:
+        """Every row of A, past one block of B."""
+        dot = self.dot
+        groups = self.b.interleaved(f, dot, s.b, s.b_stride, ks, lines)
+        starts = self._starts(f, groups, s.column_sums, lines, (s.resume | ks.start).ne(0))
+        # Integers go on from the stored sums. Floats are more accurate if summed apart.
+        can_resume = dot.registers == 1 and dot.sums.kind != "f" and not self.a_offset
+        for adding in f.either((s.add | ks.start).ne(0)):
+            with f.loop(0, s.rows) as row:
+                address = s.sums + row * s.sums_stride + lines.start * dot.sums.itemsize
+                accs = starts
+                if adding and can_resume:
+                    places = (address + v * x.nbytes for v, x in enumerate(starts))
+                    accs = [f.load(x, dot.sums, dot.lanes, count=lines.count) for x in places]
+                accs = self._row(f, s.a + row * s.a_stride, ks, groups, accs)
+                store_sums(f, [(address, accs)], adding and not can_resume, lines.count)
 
     def _depth_spans(self, f: Function, depth: Value) -> Iterator[Span]:
         """Only the last group of a span can be short."""
@@ -98,10 +130,11 @@ class Sweep(Routine):
         dot = self.dot
         for number, group in enumerate(groups):
             address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
-            count = None
-            if ks.count is not None and group is groups[-1] and not self.a_padded:
-                count = ks.count - number * dot.group
-            factor = self.a.broadcast(f, dot, address, count)
+            if ks.count is None or group is not groups[-1] or self.a_padded:
+                factor = self.a.broadcast(f, dot, address)
+            else:
+                read = self.a.broadcast if self.a_short else self.a.broadcast_end
+                factor = read(f, dot, address, ks.count - number * dot.group)
             accs = [dot.multiply(f, acc, factor, b) for acc, b in zip(accs, group, strict=True)]
         return [dot.finish(acc) for acc in accs]
 
@@ -110,11 +143,15 @@ class Sweep(Routine):
 class SweepDriver(Driver):
     sweep: Sweep
     pack_a: PackLines | None
+    together: int
+
+    def items_together(self) -> int:
+        return self.together
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        sums = task.patch(item).sums
+        sums, items = task.patch(item).sums, (task.block.items - item).min(self.together)
         for slab in task.slabs():
-            task.report(task.rows * task.columns, slab.depth)
+            task.report(items * task.rows * task.columns, slab.depth)
             a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab)
             rows = (a.origin, a.line_stride)
             if self.pack_a:
@@ -125,6 +162,7 @@ class SweepDriver(Driver):
                 self.sweep,
                 *(task.rows, task.columns, slab.depth, *rows, b.origin, b.depth_stride),
                 *(sums, task.sums_stride, task.adds_to_sums(slab), task.column_sums, slab.resume),
+                *(items, task.a.item, task.b.item, task.out.item),
             )
         task.finish(item, task.patch(item))
 
@@ -137,9 +175,18 @@ class Sweeping(CpuKernel):
             return "needs K of at least 1"
         return None if problem.b.across == Step.UNIT else "needs a row-major B or a column-major A"
 
+    def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        """With an epilogue, B gives way on signedness: summing A's few rows is the less work."""
+        if self._is_direct(problem):
+            return super().readers(problem)
+        b, a = super().readers(problem.transposed())
+        return a, b
+
     def _a_in_place(self, problem: Problem) -> bool:
-        a, _ = self.readers(problem)
-        readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
+        a, b = self.readers(problem)
+        readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not (
+            problem.b_zero or b.offset
+        )
         return (
             readable and a.stored.itemsize == a.result.itemsize and problem.n <= 2 * self.dot.span
         )
@@ -150,6 +197,19 @@ class Sweeping(CpuKernel):
     def _is_direct(self, problem: Problem) -> bool:
         """Deep sums are revisited so often that aligned, private scratch pays for its copy."""
         return not epilogue.is_needed(problem, self.dot) and self._is_shallow(problem)
+
+    def _rows(self, problem: Problem) -> int:
+        """Of one task."""
+        room = host.caches().l1 // 2 // (max(problem.n, self.dot.lanes) * self.dot.sums.itemsize)
+        return fit(problem.m, max(_MAX_ROWS, room * self._is_direct(problem)), 1)
+
+    def _together(self, problem: Problem) -> int:
+        """Tiny matrices go several at a time, if nothing has to be done between them."""
+        m, n, k = problem.m, problem.n, problem.k
+        nbytes = (m + n) * k * problem.b.dtype.itemsize + m * n * self.dot.sums.itemsize
+        plain = self._is_direct(problem) and self._a_in_place(problem)
+        room = host.caches().l1 // 2 // max(nbytes, 1)
+        return _TOGETHER if plain and problem.batch > 1 and room >= _TOGETHER else 1
 
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
@@ -162,21 +222,25 @@ class Sweeping(CpuKernel):
         each_row = max(each_row, 1.15 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
             each_row += (ceil_div(groups, _GROUPS) - 1) * 21 * (n < dot.lanes) + 0.29 * vectors
-        cycles = ceil_div(m, _MAX_ROWS) * (110 + interleaving) + m * each_row
+        cycles = (
+            ceil_div(m, self._rows(problem)) * (110 / self._together(problem) + interleaving)
+            + m * each_row
+        )
         if not self._a_in_place(problem):
             cycles += cost.pack_lines(dot, Order.of_rows(problem.a), m, k)
         return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
-        rows = fit(problem.m, _MAX_ROWS, 1)
+        rows, together = self._rows(problem), self._together(problem)
         columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
         if not in_place:
-            pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), bool(problem.b_zero))
+            summing = bool(problem.b_zero or b.offset)
+            pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), summing)
         if not self._is_direct(problem):
-            finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
+            finish = Epilogue.of(target, problem, dot, a.offset, b.offset, folded=True)
         from_rows = a if in_place else Reader.plain(a.result)
         sweep = Sweep(
             target,
@@ -184,11 +248,13 @@ class Sweeping(CpuKernel):
             from_rows,
             b,
             a.offset,
-            not in_place,
+            not in_place or dot.group == 1,
+            in_place and problem.k < dot.group,
             bool(problem.a_zero),
             self._is_shallow(problem),
+            together > 1,
         )
-        driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a)
+        driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a, together)
         line_bytes = 0 if in_place else depth * a.result.itemsize
         scratch = lay_out_scratch(
             dot, rows, columns, lines=rows, line_bytes=line_bytes, sums=bool(finish)

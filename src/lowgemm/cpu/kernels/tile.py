@@ -7,11 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import FLAG, I32, I64, POINTER, Value, Variable
+from lowgemm.cpu.codegen.values import FLAG, I32, I64, POINTER, Value, Variable, bits_type
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.kernels.reader import Reader
 
@@ -200,7 +198,7 @@ class Tile(Routine):
         vectors, together = -(-height // dot.lanes), dot.rows_together
         for v in range(vectors):
             address = t.a + (k * (vectors * dot.lanes) + v * dot.elements) * size
-            groups = self.a.load(f, address, dot.elements).view(np.dtype(f"u{dot.group * size}"))
+            groups = self.a.load(f, address, dot.elements).view(bits_type(dot.group * size))
             for row in range(0, min(height - v * dot.lanes, dot.lanes), together):
                 yield groups.shuffle([*range(row, row + together)] * (dot.lanes // together)).view(
                     self.a.result

@@ -24,13 +24,13 @@ from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, Value, Variable
+from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, U8, Value, Variable
 from lowgemm.cpu.kernels.abi import Launch, Slot
 from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
-from lowgemm.cpu.runtime.widths import MeasureWidths, Outcome, ScanPart
+from lowgemm.cpu.runtime.widths import MeasureWidths, Outcome, ScanPart, may_matter
 
 DEFAULT_OPTIONS = (None, sys.intern("raise"), False, None)
 
@@ -43,6 +43,10 @@ _FUNCTIONS = """
     PyTuple_SetItem PyDict_GetItemWithError PyLong_FromLongLong PyList_GetItem PyList_SetItem
     PyObject_CallOneArg PyArray_NewFromDescr PyArray_Return PyArray_SetBaseObject
 """
+
+
+class _LastKey(ctypes.Structure):
+    _fields_ = (("object", ctypes.c_void_p), ("key", Key))
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Entry(Routine):
         known = cpython.identities(none=None, dict=dict, ndarray=np.ndarray, byte=_BYTE)
         known |= cpython.identities(arenas=scratch.arenas, new_arena=scratch.new_arena)
         known |= {f"default{i}": id(value) for i, value in enumerate(DEFAULT_OPTIONS)}
+        known["last_key"] = cpython.permanent(ctypes.sizeof(_LastKey))
         return known | cpython.addresses(_FUNCTIONS.split()) | pool.imports()
 
     def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:
@@ -69,7 +74,7 @@ class Entry(Routine):
         state.decline_if(f.run(self.describe, arguments, call.address).eq(0))
         launches = state.arguments.launches
         remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
-        with f.when(remembered | launches.eq(none)):
+        with f.when((remembered | launches.eq(none)) & may_matter(call)):
             outcome = f.run(self.measure_widths, arguments, call.address)
             state.fail_if(outcome.eq(Outcome.INTERRUPTED))
             state.decline_if(outcome.eq(Outcome.NO_SCANNER))
@@ -192,14 +197,25 @@ class _Call:
     def new_key(self) -> Value:
         """The `Key` as bytes; with any option or stage, a tuple of those bytes and them."""
         f, call = self.f, self.call
-        made = f.call("PyBytes_FromStringAndSize", POINTER, call.key.address, ctypes.sizeof(Key))
-        key, plain = f.variable(self.checked(made)), call.stage_kind.eq(f.symbol("none"))
+        key, plain = f.variable(self._key_bytes()), call.stage_kind.eq(f.symbol("none"))
         options = [self.arguments.options[i] for i in range(len(DEFAULT_OPTIONS))]
         for index, option in enumerate(options):
             plain &= option.eq(f.symbol(f"default{index}"))
         with f.when(~plain):
             key.set(self.new_tuple([key.get(), *map(self.incref, (call.stage_kind, *options))]))
         return key.get()
+
+    def _key_bytes(self) -> Value:
+        """The last call's object serves again if it is equal, as its hash is known."""
+        f, last, size = self.f, Ref(self.f, self.f.symbol("last_key"), _LastKey), ctypes.sizeof(Key)
+        fields = f.load(self.call.key.address, U8, size)
+        with f.when(last.object.eq(0) | fields.ne(f.load(last.key.address, U8, size)).any()):
+            made = f.call("PyBytes_FromStringAndSize", POINTER, self.call.key.address, size)
+            self.checked(made)
+            self.decref(last.object)
+            last.object = made
+            f.store(last.key.address, fields)
+        return self.incref(last.object)
 
     def _new_array(self, dtype: Value, ndim: Value, shape: Value, data: Value) -> Value:
         f = self.f

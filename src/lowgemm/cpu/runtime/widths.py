@@ -17,7 +17,7 @@ import numpy as np
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import I64, POINTER, DType, Value
+from lowgemm.cpu.codegen.values import I64, POINTER, U8, DType, Value
 from lowgemm.cpu.kernels import scan
 from lowgemm.cpu.kernels.abi import TASKS, Slot
 from lowgemm.cpu.runtime import cpython, pool, progress
@@ -67,6 +67,14 @@ class Scanning(Structure):
         ("bits", c_int64),  # the two parts of the width so far
         ("flags", c_int64),
     )
+
+
+def may_matter(call: Ref) -> Value:
+    """False for the commonest small calls, which have no integers wider than bytes."""
+    job, types = call.job, call.f.load(call.key.types.address, U8, 8)
+    wide = (types > U8.num + 1) & (types <= _INTEGERS[-1].num + 1)
+    worthwhile: Value = wide.any() | (job.m.min(job.n).min(job.k) >= _LARGE)
+    return worthwhile
 
 
 def _distinct(array: Ref, axis: Value) -> tuple[Value, Value]:

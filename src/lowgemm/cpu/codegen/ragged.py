@@ -1,0 +1,121 @@
+"""Loading and storing vectors that are short or strided. No other byte is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lowgemm.cpu.codegen.values import I32, Value, bits_type
+
+if TYPE_CHECKING:
+    from lowgemm.cpu.codegen.function import Function
+
+_BLOCK_BYTES = 16  # into which every CPU inserts an element straight from memory
+
+
+def load(
+    f: Function, address: Value, blank: Value, count: Value | None, stride: Value | None
+) -> Value:
+    """`blank` has the result's type, and what the lanes past `count` are to hold."""
+    if count is not None and stride is None and _has_masks(f, blank):
+        return _masked_load(f, address, blank, count)
+    result = f.variable(blank)
+    for some in _unless_whole(f, blank, count):
+        if some is not None:
+            result.set(_load_some(f, address, blank, some, stride))
+        elif stride is None:
+            result.set(f.load(address, blank.dtype, blank.lanes))
+        else:
+            result.set(_gather(f, address, blank, stride))
+    return result.get()
+
+
+def store(
+    f: Function, address: Value, value: Value, count: Value | None, stride: Value | None
+) -> None:
+    # Only beside byte masks is a masked store as fast as a plain one.
+    if count is not None and stride is None and f.target.maskable_bytes == 1:
+        _masked_store(f, address, value, count)
+        return
+    size = value.dtype.itemsize
+    step = f.value(size if stride is None else stride)
+    for some in _unless_whole(f, value, count):
+        if some is None and stride is None:
+            f.store(address, value)
+        elif some is not None and stride is None and _has_masks(f, value):
+            _masked_store(f, address, value, some)
+        else:
+            staging, together = f.staging(value.nbytes), min(value.lanes, 8) if some is None else 1
+            f.store(staging, value)
+            with f.loop(0, value.lanes if some is None else some, together) as first:
+                for lane in (first + i for i in range(together)):
+                    f.store(address + lane * step, f.load(staging + lane * size, value.dtype))
+
+
+def _unless_whole(f: Function, vector: Value, count: Value | None) -> Iterator[Value | None]:
+    """Generate the body with None for a whole vector, and with the count for a short one."""
+    if count is None:
+        yield None
+    else:
+        for whole in f.either(count >= vector.lanes):
+            yield None if whole else count
+
+
+def _has_masks(f: Function, vector: Value) -> bool:
+    return vector.dtype.itemsize >= f.target.maskable_bytes
+
+
+def _lane_numbers(f: Function, vector: Value) -> Value:
+    return f.constant(range(vector.lanes), bits_type(min(vector.dtype.itemsize, 4), "i"))
+
+
+def _first_lanes(f: Function, vector: Value, count: Value) -> Value:
+    numbers = _lane_numbers(f, vector)
+    return numbers < count.min(vector.lanes).to(numbers.dtype)
+
+
+def _masked_load(f: Function, address: Value, blank: Value, count: Value) -> Value:
+    arguments = (address, f.constant(1, I32), _first_lanes(f, blank, count), blank)
+    return f.call(f"llvm.masked.load.{blank.suffix}.p0", blank.dtype, *arguments, lanes=blank.lanes)
+
+
+def _masked_store(f: Function, address: Value, value: Value, count: Value) -> None:
+    arguments = (value, address, f.constant(1, I32), _first_lanes(f, value, count))
+    f.call(f"llvm.masked.store.{value.suffix}.p0", None, *arguments)
+
+
+def _load_some(
+    f: Function, address: Value, blank: Value, count: Value, stride: Value | None
+) -> Value:
+    """Blends in one element at a time: a vector read back from single stores would stall."""
+    size, word = blank.dtype.itemsize, f.target.maskable_bytes
+    result, start = f.variable(blank), f.constant(0)
+    if stride is None and word <= 8 and blank.nbytes >= _BLOCK_BYTES:
+        words = count // (word // size)
+        result.set(_masked_load(f, address, blank.view(bits_type(word)), words).view(blank.dtype))
+        start = words * (word // size)
+    numbers = _lane_numbers(f, blank)
+    distance = f.variable(numbers - start.to(numbers.dtype))
+    with f.loop(start, count) as lane:
+        element = f.load(address + lane * (size if stride is None else stride), blank.dtype)
+        result.set(distance.eq(0).select(element, result))
+        distance.set(distance - 1)
+    return result.get()
+
+
+def _gather(f: Function, address: Value, blank: Value, stride: Value) -> Value:
+    dtype = blank.dtype
+    lanes = min(max(_BLOCK_BYTES // dtype.itemsize, 8), blank.lanes)
+
+    def block(first: Value) -> Value:
+        vector = f.constant(0, dtype, lanes)
+        for lane in range(lanes):
+            vector = vector.with_lane(lane, f.load(first + stride * lane, dtype))
+        return vector
+
+    if lanes == blank.lanes:
+        return block(address)
+    staging = f.staging(blank.nbytes)
+    with f.loop(0, blank.lanes, lanes) as first:
+        f.store(staging + first * dtype.itemsize, block(address + first * stride))
+    return f.load(staging, dtype, blank.lanes)
