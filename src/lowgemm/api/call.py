@@ -128,6 +128,8 @@ def _as_parameter(name: str, given: Any) -> Any:
 def _as_destination(out: Any) -> Array:
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"out must be an array or a tensor, got {type(out).__name__}")
+    if hasattr(out, "is_neg") and out.is_neg():
+        raise ValueError("out is a negated view, which cannot be written in place")
     array = np.asarray(out) if isinstance(out, np.ndarray) else as_array("out", out)
     if not array.flags.writeable:
         raise ValueError(f"out is read-only (shape {array.shape}, type {array.dtype})")

@@ -16,7 +16,7 @@ from lowgemm.api.call import Call
 from lowgemm.api.operands import result_shape
 from lowgemm.api.run import Context, consider, run
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.runtime import entry, progress
+from lowgemm.cpu.runtime import entry, progress, tensors
 from lowgemm.model import devices, forking
 from lowgemm.model.numbers import Range
 from lowgemm.model.problem import BFLOAT16
@@ -69,17 +69,13 @@ def with_progress(call: Call, context: Context) -> Any:
 
 def multiply(given: Call, context: Context) -> Any:
     torch = sys.modules.get("torch")
-    if (
-        torch
-        and type(given.a) is torch.Tensor
-        and (quick := _on_plain_tensors(torch, given, context)) is not None
-    ):
-        return quick
     if uses_gpu(given):
         return gpu_path().multiply(given, context)
     from_torch = torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor))
     in_bfloat16 = isinstance(given.output, Dequantize) and given.output.dtype == BFLOAT16
     call, result = given, None
+    if from_torch:
+        tensors.admit(torch)
     if in_bfloat16:
         if not (torch and from_torch):
             raise TypeError("bfloat16 results are for torch tensors, as NumPy has no such type")
@@ -100,19 +96,6 @@ def multiply(given: Call, context: Context) -> Any:
         tensor = torch.from_numpy(np.asarray(result))
         return tensor.view(torch.bfloat16) if in_bfloat16 else tensor
     return result
-
-
-def _on_plain_tensors(torch: Any, call: Call, context: Context) -> Any:
-    """A remembered kind of call on CPU tensors, at a third of the cost of converting in general."""
-    a, b = call[:2]
-    try:
-        arrays = a.numpy(), b.numpy() if type(b) is torch.Tensor else b
-    except (TypeError, RuntimeError):  # on another device, of another type, or needing gradients
-        return None
-    result = entry.enter(*context, *arrays, *call[2:])
-    return (
-        result if result is None or call.out is not None else torch.from_numpy(np.asarray(result))
-    )
 
 
 def _compute(call: Call, context: Context) -> Any:

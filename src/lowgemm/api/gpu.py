@@ -49,7 +49,7 @@ def multiply(given: Call, context: Context) -> Any:
         result = run(call, arrays, call.output and call.output.kind, context)
         if given.out is None:
             return interop.like(given.a, result)
-        if devices.is_cupy(given.out) and min(given.out.strides, default=0) < 0:
+        if interop.needs_copy(given.out):
             given.out[...] = interop.like(given.out, result)
         return given.out
 

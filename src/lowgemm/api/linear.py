@@ -11,7 +11,6 @@ import numpy.typing as npt
 
 from lowgemm.api import conditioning
 from lowgemm.cpu.linear.layer import PreparedLayer, Style, Team, launches
-from lowgemm.cpu.runtime import entry
 from lowgemm.model import devices, forking
 from lowgemm.model.numbers import as_array, count, finite_floats, one_of
 from lowgemm.model.problem import BFLOAT16, MAX_DIMENSIONS, Array
@@ -79,7 +78,6 @@ class Linear:
         self._layer = layer = PreparedLayer(weights)
         self._on_devices: dict[Any, Any] = {}
         self._launches = launches(layer.style, Team())
-        self._arguments = (layer.operand, None, 0, 0, layer.vectors, None, *entry.DEFAULT_OPTIONS)
         self.out_features, self.in_features = layer.shape
         self.bits, self.group, self.activation = (
             weights.bits,
@@ -89,10 +87,8 @@ class Linear:
 
     def __call__(self, x: npt.ArrayLike) -> Any:
         """float16 gives float16, a bfloat16 tensor gives bfloat16, and other types give float32."""
-        if type(x) is np.ndarray and x.dtype is _FLOAT32:
-            result = entry.enter(self._launches, None, None, x, *self._arguments)
-            if result is not None:
-                return result
+        if (result := self._layer.repeat(self._launches, x)) is not None:
+            return result
         if devices.is_cupy(x):
             return self._on_gpu(x, self._layer.style)
         torch = sys.modules.get("torch")

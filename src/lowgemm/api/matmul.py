@@ -12,6 +12,7 @@ from lowgemm.api.call import Call
 from lowgemm.api.execute import multiply, with_progress
 from lowgemm.api.run import Context
 from lowgemm.cpu.runtime import entry
+from lowgemm.model.problem import Array
 from lowgemm.model.stages import Stage
 from lowgemm.selection.registry import Choice, launches
 
@@ -33,6 +34,37 @@ def _quick_without_options(full: Function) -> Function:
         return multiply(Call(a, b), _CONTEXT) if result is None else result
 
     return cast(Function, matmul)
+
+
+def into(
+    out: Array,
+    a: Array,
+    b: Array,
+    a_zero: int,
+    b_zero: int,
+    bias: npt.ArrayLike | None,
+    output: Stage | None,
+    accumulate: bool = False,
+) -> None:
+    """`matmul` without the cost of keywords, for the compatible interfaces."""
+    done = entry.enter(
+        launches,
+        None,
+        None,
+        a,
+        b,
+        out,
+        a_zero,
+        b_zero,
+        bias,
+        output,
+        None,
+        "raise",
+        accumulate,
+        None,
+    )
+    if done is None:
+        multiply(Call(a, b, out, a_zero, b_zero, bias, output, accumulate=accumulate), _CONTEXT)
 
 
 @_quick_without_options

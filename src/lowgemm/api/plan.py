@@ -55,12 +55,12 @@ class Plan:
         """
         if out is None:
             out = self._out
-        context = self._context
+        context, options = self._context, self._options
         if workspace is not None:
             context = context._replace(workspace=execute.as_workspace(workspace))
-        elif (result := entry.enter(*context, a, b, out, *self._options)) is not None:
+        elif (result := entry.enter(*context, a, b, out, *options)) is not None:
             return result
-        return execute.dispatch(Call(a, b, out, *self._options), context)
+        return execute.dispatch(Call(a, b, out, *options), context)
 
     def __str__(self) -> str:
         head = f"{self.problem}\nkernel {self.kernel}, workspace {self.workspace_bytes} bytes"

@@ -22,7 +22,7 @@ _SLICE_BYTES = 256 << 20
 
 
 class Context(NamedTuple):
-    """Where a caller's launches are remembered, and what it may use: the entry's first arguments."""
+    """The entry's first arguments: where a caller's launches are kept, and what it may use."""
 
     launches: dict[Any, Any]
     workspace: Any = None  # flat bytes, where the operands are

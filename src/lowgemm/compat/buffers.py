@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.cpu.runtime import windows
 from lowgemm.model.numbers import as_array, integers
 from lowgemm.model.problem import Array, DType
 
@@ -69,6 +70,7 @@ class Matrix(NamedTuple):
     shape: tuple[int, int]
     strides: tuple[int, int]
     writes: bool
+    native: bytes
 
     @classmethod
     def of(
@@ -88,19 +90,14 @@ class Matrix(NamedTuple):
             raise ValueError(f"ld{name} must be at least {length}, got {ld}")
         ld = ld if lines > 1 and length else length  # unused then, however large it is
         strides = (ld * size, size) if row_major else (size, ld * size)
-        return cls(
-            name, np.dtype(dtype), ld * (lines - 1) + length if lines else 0, shape, strides, writes
-        )
+        layout = np.dtype(dtype), ld * (lines - 1) + length if lines else 0, shape, strides, writes
+        return cls(name, *layout, windows.layout(*layout))
 
     def inside(self, given: Any) -> Array:
-        name, dtype, length, shape, strides, writes = self
-        usual = (
-            type(given) is np.ndarray
-            and given.dtype is dtype
-            and given.strides == (dtype.itemsize,)
-        )
-        if usual and len(given) >= length and (not writes or given.flags.writeable):
-            return np.ndarray(shape, dtype, given, 0, strides)
+        view: Array | None = windows.window(given, self.native)
+        if view is not None:
+            return view
+        name, dtype, length, shape, strides, writes, _ = self
         buffer = flat(name, given, dtype, length, writes)
         steps = [stride // dtype.itemsize * buffer.strides[0] for stride in strides]
         return np.lib.stride_tricks.as_strided(buffer, shape, steps)

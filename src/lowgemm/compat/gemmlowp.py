@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
+from lowgemm.api.matmul import into
 from lowgemm.compat.buffers import Matrix, flag, remembered, whole
 from lowgemm.model.numbers import count, reals
 from lowgemm.model.problem import Array
@@ -131,5 +132,4 @@ def _setup(
 
 def _run(a: Any, b: Any, c: Any, stage: Stage, bias: int | None, setup: _Setup) -> None:
     left, right, out, a_zero, b_zero = setup
-    a, b, c = left.inside(a), right.inside(b), out.inside(c)
-    lg.matmul(a, b, a_zero=a_zero, b_zero=b_zero, bias=bias, output=stage, out=c)
+    into(out.inside(c), left.inside(a), right.inside(b), a_zero, b_zero, bias, stage)

@@ -10,9 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
+from lowgemm.api.matmul import into
 from lowgemm.compat.buffers import Matrix, remembered, whole
 from lowgemm.model.numbers import count
 from lowgemm.model.problem import Array
+
+_INTEGERS = (int, np.integer)
 
 
 class Status(enum.IntEnum):
@@ -96,8 +99,9 @@ def _integer_gemm(
         call = _setup(
             "i1", b_type, transa, transb, offsetc, m, n, k, lda, ldb, ldc, alpha, beta, ao, bo
         )
-        offset = call.offset.inside([co] if isinstance(co, int | np.integer) else co)
-        _blend(call, call.a.inside(a), call.b.inside(b), call.c.inside(c), offset)
+        left, right, out, offsets, _, _, _, _ = call
+        offset = offsets.inside([co] if isinstance(co, _INTEGERS) else co)
+        _blend(call, left.inside(a), right.inside(b), out.inside(c), offset)
     except (TypeError, ValueError, MemoryError) as error:
         raise _with_status(error) from None
 
@@ -139,15 +143,20 @@ def _setup(
 
 
 def _blend(call: _Setup, a: Array, b: Array, c: Array, offset: Array | None) -> None:
-    alpha, beta, a_zero, b_zero = call[4:]
-    if alpha == 1 and beta in (0, 1):  # nothing needs rounding, so no stage unless it saturates
+    _, _, _, _, alpha, beta, a_zero, b_zero = call
+    if alpha == 1.0 and beta in (
+        0.0,
+        1.0,
+    ):  # nothing needs rounding, so no stage unless it saturates
+        # Without a bias, kernels can write their sums straight to `c`.
+        bias = None if offset is not None and offset.size == 1 and not offset.item() else offset
         try:
-            lg.matmul(a, b, a_zero=a_zero, b_zero=b_zero, bias=offset, out=c, accumulate=beta == 1)
+            into(c, a, b, a_zero, b_zero, bias, None, beta == 1.0)
             return
         except OverflowError:
             pass
     contents = () if offset is None else (offset.shape, offset.dtype, offset.tobytes())
-    lg.matmul(a, b, a_zero=a_zero, b_zero=b_zero, output=_stage(alpha, beta, *contents), out=c)
+    into(c, a, b, a_zero, b_zero, None, _stage(alpha, beta, *contents))
 
 
 @functools.lru_cache(maxsize=16)

@@ -89,7 +89,9 @@ def describe(
 def threads_for(kernel: CpuKernel, problem: Problem) -> int:
     """How many threads the entry would give the problem now."""
     rounded = problem.rounded()
-    worth = _products(problem) / _products(rounded) * kernel.estimate(rounded) / _CYCLES_PER_THREAD
+    worth = (
+        _products(problem) / _products(rounded) * kernel.shared_cycles(rounded) / _CYCLES_PER_THREAD
+    )
     return max(1, min(int(worth), pool.get_limit()))
 
 
@@ -102,7 +104,7 @@ def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
     if refusal := kernel.dot.ask_permission():
         raise NoKernelError(f"{kernel} cannot run: {refusal}")
     problem, transposed = kernel.oriented(rounded)
-    launch = assemble(kernel.schedule(problem), _products(rounded) / kernel.estimate(rounded))
+    launch = assemble(kernel.schedule(problem), _products(rounded) / kernel.shared_cycles(rounded))
     launch.transposed = transposed
     return launch
 

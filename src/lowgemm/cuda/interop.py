@@ -15,13 +15,18 @@ from lowgemm.model.numbers import as_dtype
 from lowgemm.model.problem import BFLOAT16, Array, DType
 
 
+def needs_copy(array: Any) -> bool:
+    """Torch has no negative strides, and kernels know nothing of its pending negations."""
+    if devices.is_cupy(array):
+        return bool(min(array.strides, default=0) < 0)
+    return isinstance(array, torch.Tensor) and array.is_neg()
+
+
 def as_tensor(array: Any) -> Any:
-    """Torch has no negative strides, so a CuPy view with any is first copied, on its device."""
-    if not devices.is_cupy(array):
-        return array
-    return torch.utils.dlpack.from_dlpack(
-        array.copy() if min(array.strides, default=0) < 0 else array
-    )
+    """It shares the array's memory, unless that `needs_copy`."""
+    if devices.is_cupy(array):
+        return torch.utils.dlpack.from_dlpack(array.copy() if needs_copy(array) else array)
+    return array.resolve_neg() if needs_copy(array) else array
 
 
 def like(model: Any, tensor: torch.Tensor) -> Any:

@@ -80,10 +80,19 @@ def as_array(name: str, values: Any) -> Array:
         raise TypeError(f"{name} has masked elements; choose their values with .filled()")
     try:
         foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
-        array = np.from_dlpack(values) if foreign else np.asarray(values)
+        array = np.from_dlpack(_in_memory(values)) if foreign else np.asarray(values)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be read as an array in host memory: {error}") from error
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _in_memory(tensor: Any) -> Any:
+    """Torch exports a tensor whose values are not in its memory as if they were."""
+    if not hasattr(tensor, "resolve_neg"):
+        return tensor
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError("the tensor has no data")
+    return tensor.resolve_neg()
 
 
 def integers(name: str, values: Any) -> Array:

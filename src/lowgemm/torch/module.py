@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from lowgemm.api.linear import Linear
 from lowgemm.api.tensors import apply
 from lowgemm.cpu.linear.layer import launches
-from lowgemm.cpu.runtime import entry
 from lowgemm.torch.threads import team_of
 from lowgemm.torch.weight import StandInWeight
 
@@ -105,14 +104,9 @@ class QuantizedLinear(nn.Module):
         if recorded or (x.requires_grad and torch.is_grad_enabled()):
             result: Tensor = _linear(x, self._number, self.out_features)
             return result
-        if x.dtype is torch.float32 and x.is_cpu and not x.requires_grad:  # the usual case, lean
-            layer, team = self.layer, team_of(torch.get_num_threads())
-            done = entry.enter(
-                launches(layer._layer.style, team), None, None, x.numpy(), *layer._arguments
-            )
-            if done is not None:
-                return torch.from_numpy(done)
-        return self.run(x)
+        prepared, team = self.layer._layer, team_of(torch.get_num_threads())
+        done: Tensor | None = prepared.repeat(launches(prepared.style, team), x)
+        return self.run(x) if done is None else done
 
     def run(self, x: Tensor, bare: bool = False) -> Tensor:
         """`bare` leaves out the bias and the activation."""

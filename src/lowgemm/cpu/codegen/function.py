@@ -12,6 +12,7 @@ from llvmlite import ir
 from lowgemm.cpu.codegen import ragged
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import (
+    FLAG,
     I32,
     I64,
     POINTER,
@@ -145,6 +146,13 @@ class Function:
         self.builder.position_at_end(after)
 
     @contextmanager
+    def block(self) -> Iterator[Callable[[Value], None]]:
+        """Run once, or until the yielded function is given a flag that holds."""
+        with self.repeat() as leave_if:
+            yield leave_if
+            leave_if(self.constant(1, FLAG))
+
+    @contextmanager
     def loop(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """Count as `range` does, upwards."""
         counter, stop = self.variable(start), self.value(stop)
@@ -205,6 +213,9 @@ class Function:
 
     def address_of(self, callee: Routine) -> Value:
         return self.symbol(self._name_of(callee))
+
+    def own_address(self) -> Value:
+        return Value(self.builder, self.builder.function, POINTER)
 
     def _name_of(self, callee: Routine) -> str:
         return next(name for name, part in self.routine.callees().items() if part is callee)

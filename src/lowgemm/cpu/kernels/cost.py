@@ -6,38 +6,80 @@ on 2,000 random problems on a Zen 5 core. `benchmarks/selection.py` shows how we
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lowgemm.cpu import host
+from lowgemm.cpu.codegen.routine import Target
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels.abi import Slot, layouts_by_slot
 from lowgemm.cpu.kernels.packing import Order
-from lowgemm.model.problem import Problem, Step
+from lowgemm.model.problem import Layout, Problem, Step
 
 
 def ceil_div(size: int, unit: int) -> int:
     return -(-size // unit)
 
 
-def pack_lines(dot: Dot, order: Order, lines: int, depth: int) -> float:
-    steps = ceil_div(depth, dot.elements)
-    if order is Order.ALONG_LINES:
-        return 110 + lines * (1.4 + 2 * steps)
-    if order.gathers:
-        return _gather(lines, depth)
-    return 160 + ceil_div(lines, dot.lanes) * (
-        3.6 * dot.lanes * steps + 4.9 * ceil_div(depth, dot.group)
-    )
+class Packing(NamedTuple):
+    cycles: float
+    order: Order
 
 
-def pack_panels(dot: Dot, order: Order, lines: int, depth: int) -> float:
+def short_loads(target: Target, layout: Layout, length: int, lanes: int) -> float:
+    """What reading one run costs extra, if it ends in part of a vector."""
+    return 5.5 * (length % lanes > 0 and layout.dtype.itemsize < target.maskable_bytes)
+
+
+def _gather(length: int, lanes: int) -> float:
+    rest = length % lanes
+    return 0.7 * (length - rest) + (rest and 3.1 + 1.5 * rest)
+
+
+def _cheapest(
+    target: Target,
+    dot: Dot,
+    layout: Layout,
+    lines: int,
+    depth: int,
+    arranging: Callable[[bool], float],
+) -> Packing:
+    """Where the contiguous runs are very short, gathering the other way can be quicker."""
+
+    def packing(order: Order) -> Packing:
+        runs, run = (
+            (depth, (lines, dot.lanes)) if order.is_across else (lines, (depth, dot.elements))
+        )
+        reading = _gather(*run) if order.gathers else short_loads(target, layout, *run)
+        return Packing(arranging(order.is_across) + runs * reading, order)
+
+    natural = Order.of_rows(layout)
+    other = Order.GATHER_ALONG if natural.is_across else Order.GATHER_ACROSS
+    short = (lines if natural.is_across else depth) <= 16
+    return min(map(packing, [natural] + [other] * short), key=lambda x: x.cycles)
+
+
+def pack_lines(target: Target, dot: Dot, layout: Layout, lines: int, depth: int) -> Packing:
+    """The lines are the rows of `layout`."""
+    steps, groups = ceil_div(depth, dot.elements), ceil_div(depth, dot.group)
+
+    def arranging(across: bool) -> float:
+        if across:
+            return 160 + ceil_div(lines, dot.lanes) * (3.6 * dot.lanes * steps + 4.9 * groups)
+        return 110 + lines * (1.4 + 2.1 * steps)
+
+    return _cheapest(target, dot, layout, lines, depth, arranging)
+
+
+def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int) -> Packing:
     vectors, groups = ceil_div(lines, dot.lanes), ceil_div(depth, dot.group)
-    if order is Order.ACROSS_LINES:
-        return 16 + vectors * groups * (6.2 if dot.group == 1 else 3.7)
-    if order.gathers:
-        return _gather(vectors * dot.lanes, depth)
-    return 57 + vectors * (4.4 * dot.lanes * ceil_div(depth, dot.elements))
 
+    def arranging(across: bool) -> float:
+        if across:
+            return 16 + vectors * groups * (6.2 if dot.group == 1 else 3.7)
+        return 57 + vectors * (1.1 * dot.lanes + 17 * ceil_div(groups, 4))
 
-def _gather(lines: int, depth: int) -> float:
-    return lines * (20 + 1.2 * depth)
+    return _cheapest(target, dot, layout, lines, depth, arranging)
 
 
 def epilogue(dot: Dot, problem: Problem) -> float:
@@ -53,7 +95,13 @@ def epilogue(dot: Dot, problem: Problem) -> float:
 
 
 def memory(problem: Problem) -> float:
-    """The same for every method, but it decides how many threads pay."""
+    """The same for every method."""
     m, n, k = problem.m, problem.n, problem.k
     sizes = ((m * k, problem.a), (k * n, problem.b), (m * n, problem.out))
     return 0.0073 * sum(count * layout.dtype.itemsize for count, layout in sizes)
+
+
+def handing_over(problem: Problem) -> float:
+    """What threads lose on a result that one core's cache would have held."""
+    nbytes = problem.batch * problem.m * problem.n * problem.out.dtype.itemsize * problem.stores
+    return 0.04 * min(nbytes, host.caches().l2)

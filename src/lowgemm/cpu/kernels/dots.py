@@ -28,7 +28,7 @@ from lowgemm.cpu.kernels.driver import (
 )
 from lowgemm.cpu.kernels.epilogue import Epilogue
 from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.kernels.packing import Order, PackLines
+from lowgemm.cpu.kernels.packing import PackLines
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import store_sums
 from lowgemm.model.problem import Problem, Step
@@ -179,8 +179,15 @@ class DotProducts(CpuKernel):
         step = max(1.1 * thin * dot.cycles, 0.89 * passes)
         reducing = (1.2 if seen is problem else 2.5) * thin * dot.registers + 2 * passes
         cycles = 83 + wide * (steps * step + reducing)
-        cycles += cost.pack_lines(dot, Order.of_columns(seen.b), thin, problem.k)
-        return cycles + cost.epilogue(dot, problem)
+        cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
+        return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
+
+    def _packing(self, problem: Problem) -> cost.Packing:
+        seen = problem if self._wide_is_a(problem) else problem.transposed()
+        return cost.pack_lines(self.target, self.dot, seen.b.transposed(), seen.n, seen.k)
+
+    def repeated_cycles(self, problem: Problem) -> float:
+        return self._packing(problem).cycles
 
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, wide_is_a = (
@@ -217,7 +224,7 @@ class DotProducts(CpuKernel):
                 _LOOKAHEAD * is_far(seen.m * seen.k * wide.stored.itemsize),
             ),
             PackLines(
-                target, dot, thin, Order.of_columns(seen.b), bool(wide.offset or seen.a_zero)
+                target, dot, thin, self._packing(problem).order, bool(wide.offset or seen.a_zero)
             ),
         )
         line_bytes = depth * thin.result.itemsize + CACHE_LINE  # a lead-in shifts the last load
@@ -225,4 +232,6 @@ class DotProducts(CpuKernel):
             dot, rows, columns, lines=thin_lines, line_bytes=line_bytes, sums=True
         )
         units = (unit, thin_lines) if wide_is_a else (thin_lines, unit)
-        return Schedule(driver, scratch, rows, columns, *units, depth, rows, 4)
+        return Schedule(
+            driver, scratch, rows, columns, *units, depth, rows, 4 if problem.k <= depth else 1
+        )

@@ -84,6 +84,16 @@ class CpuKernel(Kernel, abc.ABC):
     def estimate(self, problem: Problem) -> float:
         return self._ways(problem.rounded())[0][0]
 
+    def repeated_cycles(self, problem: Problem) -> float:
+        """The part of `cycles` that each thread on one matrix would spend again."""
+        return 0.0
+
+    def shared_cycles(self, problem: Problem) -> float:
+        """The part of the estimate that more threads shorten, less what sharing costs."""
+        way = self.oriented(problem)[0]
+        repeated = self.repeated_cycles(way) if way.batch == 1 else 0
+        return max(self.estimate(problem) - repeated - cost.handing_over(way), 1)
+
     def workspace(self, problem: Problem) -> int:
         """Includes room to align a caller's buffer."""
         return int(self.schedule(self.oriented(problem)[0]).scratch.nbytes) + CACHE_LINE

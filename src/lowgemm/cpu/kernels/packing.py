@@ -42,10 +42,6 @@ class Order(enum.Enum):
         by_step = {Step.UNIT: Order.ACROSS_LINES, Step.SHORTER: Order.GATHER_ACROSS}
         return by_step.get(layout.down, Order.GATHER_ALONG)
 
-    @staticmethod
-    def of_columns(layout: Layout) -> Order:
-        return Order.of_rows(layout.transposed())
-
 
 class Source(NamedTuple):
     origin: Value

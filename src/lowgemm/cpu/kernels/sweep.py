@@ -211,23 +211,31 @@ class Sweeping(CpuKernel):
         room = host.caches().l1 // 2 // max(nbytes, 1)
         return _TOGETHER if plain and problem.batch > 1 and room >= _TOGETHER else 1
 
+    def _packing(self, problem: Problem) -> cost.Packing:
+        return cost.pack_lines(self.target, self.dot, problem.a, problem.m, problem.k)
+
+    def repeated_cycles(self, problem: Problem) -> float:
+        return self._packing(problem).cycles * (problem.m <= self._rows(problem))
+
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
         spans = sum(divmod(vectors, dot.span // dot.lanes))
         interleaving = 0.29 * vectors * groups + 16 * spans * ceil_div(groups, _GROUPS)
+        interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
         each_row = 0.4 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
             1.5 * vectors * dot.registers**2 + 0.73 * spans
         )
         each_row = max(each_row, 1.15 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
             each_row += (ceil_div(groups, _GROUPS) - 1) * 21 * (n < dot.lanes) + 0.29 * vectors
+            each_row += 3.1 * spans * (m > 12 and n > 128)  # too many streams of stores
         cycles = (
             ceil_div(m, self._rows(problem)) * (110 / self._together(problem) + interleaving)
             + m * each_row
         )
         if not self._a_in_place(problem):
-            cycles += cost.pack_lines(dot, Order.of_rows(problem.a), m, k)
+            cycles += self._packing(problem).cycles
         return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:
@@ -238,7 +246,7 @@ class Sweeping(CpuKernel):
         depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
         if not in_place:
             summing = bool(problem.b_zero or b.offset)
-            pack_a = PackLines(target, dot, a, Order.of_rows(problem.a), summing)
+            pack_a = PackLines(target, dot, a, self._packing(problem).order, summing)
         if not self._is_direct(problem):
             finish = Epilogue.of(target, problem, dot, a.offset, b.offset, folded=True)
         from_rows = a if in_place else Reader.plain(a.result)

@@ -199,8 +199,19 @@ class Tiled(CpuKernel):
     def scratch(self, **sizes: Any) -> Scratch:
         return lay_out_scratch(self.dot, **sizes)
 
+    def _packing_a(self, problem: Problem) -> cost.Packing:
+        pack = cost.pack_panels if self.dot.by_lane else cost.pack_lines
+        return pack(self.target, self.dot, problem.a, problem.m, problem.k)
+
+    def _packing_b(self, problem: Problem) -> cost.Packing:
+        return cost.pack_panels(self.target, self.dot, problem.b.transposed(), problem.n, problem.k)
+
+    def repeated_cycles(self, problem: Problem) -> float:
+        one_panel = problem.n <= self.dot.columns and not problem.packed
+        return self._packing_b(problem).cycles * one_panel
+
     def cycles(self, problem: Problem) -> float:
-        dot, m, n, k = self.dot, problem.m, problem.n, problem.k
+        dot, m, n = self.dot, problem.m, problem.n
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
         cycles = 380 + self.multiplying_cycles(problem)
@@ -208,10 +219,9 @@ class Tiled(CpuKernel):
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
-            cycles += cost.pack_panels(dot, Order.of_columns(problem.b), n, k)
+            cycles += self._packing_b(problem).cycles
         if not self.a_in_place(problem):
-            pack = cost.pack_panels if dot.by_lane else cost.pack_lines
-            cycles += pack(dot, Order.of_rows(problem.a), m, k)
+            cycles += self._packing_a(problem).cycles
         return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
 
     def schedule(self, problem: Problem) -> Schedule:
@@ -220,7 +230,7 @@ class Tiled(CpuKernel):
         # A block of B fills half of L2. A deep one saves passes over the sums; a wide one saves
         # passes over A, and reads a row-major B in longer runs, which matters most with few rows.
         streams_b = driver.pack_b and driver.pack_b.order.is_across and problem.m <= 128
-        widest = (16 if streams_b else 4) * dot.columns
+        widest = fit(problem.n, (16 if streams_b else 4) * dot.columns, dot.columns)
         deepest = min(caches.l2 // 2 // (widest * b_size), dot.max_steps * dot.group, self.deepest)
         depth = fit(problem.k, deepest, dot.elements)
         columns = fit(problem.n, min(caches.l2 // 2 // (depth * b_size), MAX_COLUMNS), dot.columns)
@@ -246,10 +256,15 @@ class Tiled(CpuKernel):
         )
         # Within one slab, a thread packs B once for all its rows, so short tasks cost nothing.
         short = problem.k <= depth and problem.m > 512
+        # Across slabs, each task packs it anew, which few rows cannot pay for twice.
+        repacks = problem.k > depth and problem.n <= columns and not problem.packed
+        tasks = (
+            16 if short else 2 if driver.triangular else 1 if repacks and problem.m <= 512 else 4
+        )
         mirror = Mirror(self.target, dot, None, False, problem.out.dtype.itemsize)
         return Schedule(
             *(driver, scratch, rows, columns, dot.rows, dot.columns, depth, band),
-            tasks_per_thread=16 if short else 2 if driver.triangular else 4,
+            tasks_per_thread=tasks,
             row_weight=8 if short else 1,
             rows_first=rows_first,
             second_driver=mirror if driver.triangular else None,
@@ -263,11 +278,11 @@ class Tiled(CpuKernel):
             from_panel = Reader(stored, stored, b.result)
         else:
             summing = bool(a.offset or problem.a_zero)
-            pack_b = PackPanels(target, dot, b, Order.of_columns(problem.b), summing)
+            pack_b = PackPanels(target, dot, b, self._packing_b(problem).order, summing)
             from_panel = Reader.plain(b.result)
         # Where the tile converts A itself, the rare copy of A must leave it unconverted.
         to_band = Reader.plain(prepacked.panel_type(a.stored)) if in_place else a
-        packing = (to_band, Order.of_rows(problem.a), bool(problem.b_zero))
+        packing = (to_band, self._packing_a(problem).order, bool(problem.b_zero))
         pack_a: Pack = PackLines(target, dot, *packing)
         if dot.by_lane:
             pack_a = PackPanels(target, dot.for_a, *packing)

@@ -108,18 +108,34 @@ class PreparedLayer:
             codes, bits=layout.bits, group=self.group, group_scale=scale, group_zero=zero, **rest
         )
 
+    def repeat(self, known: Any, x: Any) -> Any:
+        """What the entry returns for `x`, given these launches."""
+        return entry.enter(
+            known,
+            None,
+            None,
+            x,
+            self.operand,
+            None,
+            0,
+            0,
+            self.vectors,
+            None,
+            None,
+            "raise",
+            False,
+            None,
+        )
+
     def run(self, x: Array, style: Style, team: Team) -> Array:
         """`x` must be float32, float16 or bfloat16's bits, and end in the layer's depth."""
         dtype, in_bfloat16 = x.dtype, x.dtype == BFLOAT16
         # As integers, the entry would scan those bits.
         x = x.view(F16) if in_bfloat16 else x
-        known, arguments = (
-            launches(style, team, True) if in_bfloat16 else launches(style, team),
-            (x, self.operand, None, 0, 0, self.vectors, None, *entry.DEFAULT_OPTIONS),
-        )
-        result: Array | None = entry.enter(known, None, None, *arguments)
+        known = launches(style, team, True) if in_bfloat16 else launches(style, team)
+        result: Array | None = self.repeat(known, x)
         if result is None:
-            key, m, n, k, _ = entry.enter(None, None, None, *arguments)
+            key, m, n, k, _ = self.repeat(None, x)
             strided = Key.from_buffer_copy(key).steps_of(Slot.A)[1] != Step.UNIT
             m, n = (SIZE_CLASSES[size_class(size)] for size in (m, n))
             # The last size class is open, so there scratch is made for the greatest K seen so far.
@@ -128,7 +144,7 @@ class PreparedLayer:
             blocking = launch.assemble(schedule, products_per_cycle=max(m * n * depth, 1) / cycles)
             blocking.team = team.start
             known[key] = launch.seal(blocking, dtype, team.threads, depth)
-            result = entry.enter(known[key], None, None, *arguments)
+            result = self.repeat(known[key], x)
         assert result is not None
         return result
 

@@ -12,7 +12,7 @@ import numpy._core._multiarray_umath as numpy_core
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import POINTER, Value
+from lowgemm.cpu.codegen.values import I32, POINTER, Value
 
 _HEAD = (("_counts", c_uint8 * (object.__basicsize__ - 8)), ("type", c_void_p))
 
@@ -21,7 +21,12 @@ WRITEABLE = 0x400
 CONTIGUOUS = 0x1 | 0x2  # in C's order or in Fortran's
 
 # Places in NumPy's table of C functions, which its ABI fixes.
-_NUMPY_FUNCTIONS = {"PyArray_Return": 76, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+_NUMPY_FUNCTIONS = {
+    "PyArray_EnsureArray": 70,
+    "PyArray_Return": 76,
+    "PyArray_NewFromDescr": 94,
+    "PyArray_SetBaseObject": 282,
+}
 
 
 class Object(Structure):
@@ -66,9 +71,12 @@ def _function(name: str, returns: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(returns, *parameters)((name, ctypes.pythonapi))
 
 
+def capsule_pointer(capsule: object, name: bytes | None) -> int:
+    return int(_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)(capsule, name))
+
+
 def addresses(names: Iterable[str]) -> dict[str, int]:
-    get_pointer = _function("PyCapsule_GetPointer", c_void_p, py_object, c_void_p)
-    table = get_pointer(numpy_core._ARRAY_API, None)
+    table = capsule_pointer(numpy_core._ARRAY_API, None)
     locations = {}
     for name in names:
         if name in _NUMPY_FUNCTIONS:
@@ -82,6 +90,12 @@ def addresses(names: Iterable[str]) -> dict[str, int]:
 def identities(**objects: object) -> dict[str, int]:
     """The addresses of objects that live as long as the process."""
     return {name: id(value) for name, value in objects.items()}
+
+
+def pinned(value: object) -> int:
+    """The address of an object that is hereby made to live as long as the process."""
+    _function("Py_IncRef", None, py_object)(value)
+    return id(value)
 
 
 def permanent(nbytes: int) -> int:
@@ -102,6 +116,30 @@ def builtin(name: bytes, code: int) -> Any:
 
 def null(f: Function) -> Value:
     return f.constant(0, POINTER)
+
+
+def incref(f: Function, target: Value) -> Value:
+    f.call("Py_IncRef", None, target)
+    return target
+
+
+def decref(f: Function, target: Value) -> None:
+    f.call("Py_DecRef", None, target)  # accepts null
+
+
+def new_array(
+    f: Function,
+    dtype: Value,
+    ndim: Value,
+    shape: Value,
+    strides: Value,
+    data: Value,
+    flags: Value | None = None,
+) -> Value:
+    """A view of `data`, writable by default, or new memory if that is null. Null on an error."""
+    flags = data.eq(0).select(0, f.constant(WRITEABLE, I32)) if flags is None else flags
+    layout = (ndim.to(I32), shape, strides, data, flags, null(f))
+    return f.call("PyArray_NewFromDescr", POINTER, f.symbol("ndarray"), incref(f, dtype), *layout)
 
 
 def extent(array: Ref, axis: Value) -> tuple[Value, Value]:

@@ -31,7 +31,7 @@ from lowgemm.model.problem import (
 )
 from lowgemm.model.stages import Stage
 
-_TYPES = {np.dtype(code).num: np.dtype(np.dtype(code).str) for code in "?bBhHiIlLqQefd"}
+TYPES = {np.dtype(code).num: np.dtype(np.dtype(code).str) for code in "?bBhHiIlLqQefd"}
 _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _CLASS_OF = np.searchsorted(SIZE_CLASSES, np.arange(SIZE_CLASSES[-2] + 2)).astype(np.uint8)
 _ATTRIBUTES = {"panels_name": sys.intern("_panels"), "native_name": sys.intern("_native")}
@@ -70,7 +70,7 @@ class Key(Structure):
     def layout(self, slot: int) -> Layout | None:
         if not self.types[slot]:
             return None
-        return Layout(_TYPES[self.types[slot] - 1], *self.steps_of(slot))
+        return Layout(TYPES[self.types[slot] - 1], *self.steps_of(slot))
 
 
 class Call(Structure):
@@ -256,7 +256,7 @@ class _Reader:
         f, job, view = self.f, self.job, self.job.views[slot]
         dtype = Ref(f, array.dtype, Descr)
         number = dtype.number.to(I64)
-        known = (f.constant(sum(1 << n for n in _TYPES)) >> number.to(U64).min(63).to(I64)) & 1
+        known = (f.constant(sum(1 << n for n in TYPES)) >> number.to(U64).min(63).to(I64)) & 1
         self.refuse_if(known.eq(0) | dtype.byteorder.eq(_SWAPPED))
         self.key.types[slot], view.data = number + 1, array.data
 

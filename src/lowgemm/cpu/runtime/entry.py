@@ -26,7 +26,7 @@ from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, U8, Value, Variable
 from lowgemm.cpu.kernels.abi import Launch, Slot
-from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks
+from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks, tensors
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
@@ -65,12 +65,16 @@ class Entry(Routine):
         known = cpython.identities(none=None, dict=dict, ndarray=np.ndarray, byte=_BYTE)
         known |= cpython.identities(arenas=scratch.arenas, new_arena=scratch.new_arena)
         known |= {f"default{i}": id(value) for i, value in enumerate(DEFAULT_OPTIONS)}
+        known["library"] = ctypes.addressof(tensors.library)
         known["last_key"] = cpython.permanent(ctypes.sizeof(_LastKey))
         return known | cpython.addresses(_FUNCTIONS.split()) | pool.imports()
 
     def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:
         state = _Call(f, Ref(f, arguments, Arguments))
         call, job, none = state.call, state.call.job, f.symbol("none")
+        library = Ref(f, f.symbol("library"), tensors.Library)
+        with f.when(Ref(f, state.arguments.arrays[Slot.A], Object).type.eq(library.tensor_type)):
+            f.ret(f.call_address(library.on_tensors, POINTER, f.own_address(), arguments))
         state.decline_if(f.run(self.describe, arguments, call.address).eq(0))
         launches = state.arguments.launches
         remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
@@ -158,11 +162,10 @@ class _Call:
         self.launch_owner, self.result, self.arena = (f.variable(null(f)) for _ in range(3))
 
     def incref(self, target: Value) -> Value:
-        self.f.call("Py_IncRef", None, target)
-        return target
+        return cpython.incref(self.f, target)
 
     def decref(self, target: Value) -> None:
-        self.f.call("Py_DecRef", None, target)  # accepts null
+        cpython.decref(self.f, target)
 
     def hold(self, variable: Variable, target: Value) -> None:
         variable.set(self.incref(target))
@@ -218,11 +221,7 @@ class _Call:
         return self.incref(last.object)
 
     def _new_array(self, dtype: Value, ndim: Value, shape: Value, data: Value) -> Value:
-        f = self.f
-        flags = data.eq(0).select(0, f.constant(cpython.WRITEABLE, I32))
-        layout = (ndim.to(I32), shape, null(f), data, flags, null(f))
-        kind = (f.symbol("ndarray"), self.incref(dtype))
-        return self.checked(f.call("PyArray_NewFromDescr", POINTER, *kind, *layout))
+        return self.checked(cpython.new_array(self.f, dtype, ndim, shape, null(self.f), data))
 
     def allocate_result(self, launch: Ref) -> None:
         f, call, job = self.f, self.call, self.call.job
