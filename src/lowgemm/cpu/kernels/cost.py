@@ -28,12 +28,12 @@ class Packing(NamedTuple):
 
 def short_loads(target: Target, layout: Layout, length: int, lanes: int) -> float:
     """What reading one run costs extra, if it ends in part of a vector."""
-    return 5.5 * (length % lanes > 0 and layout.dtype.itemsize < target.maskable_bytes)
+    return 3.0 * (length % lanes > 0 and layout.dtype.itemsize < target.maskable_bytes)
 
 
 def _gather(length: int, lanes: int) -> float:
     rest = length % lanes
-    return 0.7 * (length - rest) + (rest and 3.1 + 1.5 * rest)
+    return 0.73 * (length - rest) + (rest and 2.7 + 1.5 * rest)
 
 
 def _cheapest(
@@ -65,8 +65,8 @@ def pack_lines(target: Target, dot: Dot, layout: Layout, lines: int, depth: int)
 
     def arranging(across: bool) -> float:
         if across:
-            return 160 + ceil_div(lines, dot.lanes) * (3.6 * dot.lanes * steps + 4.9 * groups)
-        return 110 + lines * (1.4 + 2.1 * steps)
+            return 240 + ceil_div(lines, dot.lanes) * (5.3 * dot.lanes * steps + 3.2 * groups)
+        return 31 + lines * (1.3 + 1.1 * steps)
 
     return _cheapest(target, dot, layout, lines, depth, arranging)
 
@@ -76,8 +76,8 @@ def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int
 
     def arranging(across: bool) -> float:
         if across:
-            return 16 + vectors * groups * (6.2 if dot.group == 1 else 3.7)
-        return 57 + vectors * (1.1 * dot.lanes + 17 * ceil_div(groups, 4))
+            return 16 + vectors * groups * (6.0 if dot.group == 1 else 5.2)
+        return 59 + vectors * (1.7 * dot.lanes + 14 * ceil_div(groups, 4))
 
     return _cheapest(target, dot, layout, lines, depth, arranging)
 
@@ -88,9 +88,9 @@ def epilogue(dot: Dot, problem: Problem) -> float:
     )
     vectors = problem.m * ceil_div(problem.n, dot.lanes)
     return (
-        190
-        + 3.5 * vectors * dot.registers
-        + strided * (3.2 * vectors + 1.4 * problem.m * problem.n)
+        230
+        + 2.8 * vectors * dot.registers
+        + strided * (1.0 * vectors + 1.2 * problem.m * problem.n)
     )
 
 

@@ -176,9 +176,9 @@ class DotProducts(CpuKernel):
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
         wide, thin, steps = round_up(seen.m, _WIDE), seen.n, ceil_div(problem.k, dot.elements)
         passes = ceil_div(thin, _most_thin(self.target, dot))
-        step = max(1.1 * thin * dot.cycles, 0.89 * passes)
-        reducing = (1.2 if seen is problem else 2.5) * thin * dot.registers + 2 * passes
-        cycles = 83 + wide * (steps * step + reducing)
+        step = max(1.2 * thin * dot.cycles, 0.96 * passes)
+        reducing = (1.8 if seen is problem else 2.4) * thin * dot.registers + 2 * passes
+        cycles = 92 + wide * (steps * step + reducing)
         cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
         return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
 

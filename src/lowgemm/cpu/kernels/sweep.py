@@ -221,15 +221,15 @@ class Sweeping(CpuKernel):
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
         spans = sum(divmod(vectors, dot.span // dot.lanes))
-        interleaving = 0.29 * vectors * groups + 16 * spans * ceil_div(groups, _GROUPS)
+        interleaving = 0.36 * vectors * groups + 9.2 * spans * ceil_div(groups, _GROUPS)
         interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
-        each_row = 0.4 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
-            1.5 * vectors * dot.registers**2 + 0.73 * spans
+        each_row = 0.63 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
+            1.3 * vectors * dot.registers**2 + 0.69 * spans
         )
-        each_row = max(each_row, 1.15 * vectors * groups * dot.cycles)
+        each_row = max(each_row, 1.1 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
-            each_row += (ceil_div(groups, _GROUPS) - 1) * 21 * (n < dot.lanes) + 0.29 * vectors
-            each_row += 3.1 * spans * (m > 12 and n > 128)  # too many streams of stores
+            each_row += (ceil_div(groups, _GROUPS) - 1) * 19 * (n <= dot.lanes) + 0.41 * vectors
+            each_row += 8 * spans * (m > 12 and n > 512)  # too many streams of stores
         cycles = (
             ceil_div(m, self._rows(problem)) * (110 / self._together(problem) + interleaving)
             + m * each_row

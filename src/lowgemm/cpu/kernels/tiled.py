@@ -215,7 +215,7 @@ class Tiled(CpuKernel):
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
         cycles = 380 + self.multiplying_cycles(problem)
-        cycles += 25 * strips * across + 0.37 * m * vectors * dot.registers
+        cycles += 8.5 * strips * across + 1.3 * m * vectors * dot.registers
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
@@ -242,7 +242,9 @@ class Tiled(CpuKernel):
         if driver.pack_a.order.is_across:
             band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
         # A very tall A passes once, in storage order, at the price of packing B for each block.
-        rows_first = problem.m == SIZE_CLASSES[-1] and problem.n > columns
+        # So does the result of a shallow product, or threads would fault in the same pages.
+        shallow = problem.k <= 32 * dot.group and problem.m > 512 and not driver.triangular
+        rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
         rows, kept = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band
         if problem.k > depth or problem.k == SIZE_CLASSES[-1]:
             rows = kept = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
