@@ -126,6 +126,7 @@ class Job(Structure):
         ("launch", c_void_p),
         ("driver", c_void_p),
         ("scratch", c_void_p),
+        ("scratch_stride", c_int64),  # from one thread's to the next
         ("row_blocks", c_int64),
         ("column_blocks", c_int64),
         ("item_blocks", c_int64),

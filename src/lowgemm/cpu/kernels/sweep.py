@@ -267,4 +267,5 @@ class Sweeping(CpuKernel):
         scratch = lay_out_scratch(
             dot, rows, columns, lines=rows, line_bytes=line_bytes, sums=bool(finish)
         )
-        return Schedule(driver, scratch, rows, columns, rows, dot.span, depth, rows, 1)
+        blocking = (rows, columns, rows, dot.span, depth, rows, 1)
+        return Schedule(driver, scratch, *blocking, rows_first=self._is_shallow(problem))

@@ -242,8 +242,11 @@ class Tiled(CpuKernel):
         if driver.pack_a.order.is_across:
             band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
         # A very tall A passes once, in storage order, at the price of packing B for each block.
-        # So does the result of a shallow product, or threads would fault in the same pages.
-        shallow = problem.k <= 32 * dot.group and problem.m > 512 and not driver.triangular
+        # A shallow product is bound by its stores, so threads take whole rows of the result: side
+        # by side, they would fault in the same pages and prefetch each other's cache lines.
+        shallow = (
+            problem.k <= min(32 * dot.group, problem.m) and problem.m > 16 and not driver.triangular
+        )
         rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
         rows, kept = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band
         if problem.k > depth or problem.k == SIZE_CLASSES[-1]:
@@ -267,7 +270,7 @@ class Tiled(CpuKernel):
         return Schedule(
             *(driver, scratch, rows, columns, dot.rows, dot.columns, depth, band),
             tasks_per_thread=tasks,
-            row_weight=8 if short else 1,
+            row_weight=MAX_COLUMNS if shallow else 8 if short else 1,
             rows_first=rows_first,
             second_driver=mirror if driver.triangular else None,
         )

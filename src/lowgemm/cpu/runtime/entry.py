@@ -254,9 +254,11 @@ class _Call:
                 array = Ref(f, workspace, NdArray)
                 room = (extent(array, f.constant(0))[0] - CACHE_LINE).max(0)
                 job.scratch, job.threads = _align(array.data), job.threads.min(room // per_thread)
+                job.scratch_stride = per_thread
                 self.decline_if(job.threads.eq(0))
             else:
-                self._take_arena(per_thread * job.threads)
+                job.scratch_stride = per_thread + scratch.GAP
+                self._take_arena(job.scratch_stride * job.threads - scratch.GAP)
                 job.scratch = Ref(f, self.arena, NdArray).data
 
     def _take_arena(self, nbytes: Value) -> None:

@@ -13,6 +13,10 @@ from lowgemm.model.problem import Array
 
 MAX_ARENAS = 64  # callers beyond this many at once allocate their own each time
 
+# Between threads' parts. Hardware prefetches several rows past the end of a buffer, and would take
+# the next thread's lines away from it: that doubles some times where cores share no cache.
+GAP = 64 << 10
+
 # NumPy asks Linux for huge pages from 4 MB up. In one, a packed block fills L2 evenly and takes
 # a single TLB entry.
 _HUGE_PAGE = 2 << 20

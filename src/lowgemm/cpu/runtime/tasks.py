@@ -80,7 +80,7 @@ class RunTask(Routine):
 
         with f.when(job.cancelled.ne(0)):
             f.ret()
-        notes = Ref(f, job.scratch + launch.scratch.nbytes * seat, Notes)
+        notes = Ref(f, job.scratch + job.scratch_stride * seat, Notes)
         with f.when(is_first.ne(0)):
             notes.start, notes.unreported = -1, 0
         with f.when(launch.rows_first.ne(0)):  # swap the two lowest digits of the number
