@@ -175,8 +175,12 @@ class Value:
 
     def any(self) -> Value:
         """Whether this flag holds in any lane."""
+        return self.as_bits().ne(0)
+
+    def as_bits(self) -> Value:
+        """Bit i is lane i of this flag, which has 64 lanes at most."""
         bits = self.builder.bitcast(self.raw, ir.IntType(self.lanes))
-        return Value(self.builder, self.builder.icmp_unsigned("!=", bits, bits.type(0)), FLAG)
+        return Value(self.builder, self.builder.zext(bits, llvm_type(U64)), U64)
 
     def select(self, if_true: Operand, if_false: Operand) -> Value:
         """Choose by this flag. Two plain numbers give an int64."""

@@ -52,6 +52,7 @@ class Dots(Routine):
     thin: Reader
     wide_is_a: bool
     summing: bool  # whether the epilogue wants the sums of the wide lines
+    adjacent: bool  # whether the lines that are read together are neighbours
     lookahead: int  # bytes to prefetch ahead, or 0
 
     # depth; the wide lines, their number and stride; the same for the thin; sums and their stride;
@@ -67,14 +68,17 @@ class Dots(Routine):
         lead_in = (
             self.wide.lead_in(f, wide, wide_stride, depth, self.dot.elements) if exact else None
         )
-        # Lines taken far apart make a few long streams, which hardware prefetches best.
-        apart = wide_count.ceil_div(_WIDE)
+        # Lines taken far apart make a few long streams, which hardware prefetches best. The sums of
+        # neighbours are quicker to store.
+        groups = wide_count.ceil_div(_WIDE)
+        pace, apart = (_WIDE, f.constant(1)) if self.adjacent else (1, groups)
         line_step, down, across = sums_stride, sums_stride * apart, None
         if not self.wide_is_a:
-            line_step, down, across = f.constant(size), sums_stride, apart * size
+            line_step, down = f.constant(size), sums_stride
+            across = None if self.adjacent else apart * size
         for count in f.switch(thin_count, range(1, _most_thin(self.target, self.dot) + 1)):
             others = [thin + thin_stride * i for i in range(count)]
-            with f.loop(0, apart) as w:
+            with f.loop(0, groups * pace, pace) as w:
                 lines = [
                     wide + (w + apart * i).min(wide_count - 1) * wide_stride for i in range(_WIDE)
                 ]
@@ -209,6 +213,7 @@ class DotProducts(CpuKernel):
         wide_lines = fit(seen.m, room, unit)
         rows, columns = (wide_lines, thin_lines) if wide_is_a else (thin_lines, wide_lines)
         offsets = (wide.offset, 0) if wide_is_a else (0, wide.offset)
+        far = is_far(seen.m * seen.k * wide.stored.itemsize)
         driver = DotsDriver(
             target,
             dot,
@@ -221,7 +226,8 @@ class DotProducts(CpuKernel):
                 Reader.plain(thin.result),
                 wide_is_a,
                 bool(seen.b_zero),
-                _LOOKAHEAD * is_far(seen.m * seen.k * wide.stored.itemsize),
+                thin_lines > 2 and not far,
+                _LOOKAHEAD * far,
             ),
             PackLines(
                 target, dot, thin, self._packing(problem).order, bool(wide.offset or seen.a_zero)

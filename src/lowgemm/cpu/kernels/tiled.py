@@ -238,7 +238,7 @@ class Tiled(CpuKernel):
         # A band's sums and its copy of A stay in L1, but transposing takes whole cache lines of A.
         sums_bytes = padded_stride(columns * dot.sums.itemsize)
         row_bytes = sums_bytes * bool(driver.epilogue) + padded_stride(depth * a_size)
-        band = max(2 * dot.rows, fit(problem.m, caches.l1 // 3 // row_bytes, dot.rows))
+        band = max(2 * dot.rows, fit(problem.m, caches.l1 // 2 // row_bytes, dot.rows))
         if driver.pack_a.order.is_across:
             band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
         # A very tall A passes once, in storage order, at the price of packing B for each block.
@@ -303,6 +303,7 @@ class Tiled(CpuKernel):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
         triangular = self._is_triangular(problem)
-        by_tile = finish is not None and (triangular or problem.k >= 32 * dot.group)
+        drains = problem.k >= 32 * dot.group and problem.stores and problem.out.dtype.itemsize > 1
+        by_tile = finish is not None and (triangular or drains)
         parts = (tile, pack_a, pack_b, in_place, a.offset, by_tile, dot.strip_unit, triangular)
         return TiledDriver(target, dot, finish, problem.accumulate, *parts)
