@@ -44,6 +44,9 @@ def store(
             f.store(address, value)
         elif some is not None and stride is None and _has_masks(f, value):
             _masked_store(f, address, value, some)
+        elif some is None and value.lanes <= 4:
+            for i in range(value.lanes):
+                f.store(address + step * i, value.shuffle([i]))
         else:
             staging, together = f.staging(value.nbytes), min(value.lanes, 8) if some is None else 1
             f.store(staging, value)

@@ -23,7 +23,7 @@ class Bytes(Dot):
 
     def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
         ones = f.constant(1, self.partner(values.dtype), values.lanes)
-        return self.multiply(f, line_sums, ones, values)
+        return self.rows_of(self.multiply(f, self.for_rows(line_sums), ones, values))[0]
 
 
 class Pairs(Dot):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I8, I32, U8, DType, Value
+from lowgemm.cpu.codegen.values import I8, I32, U8, U32, U64, DType, Value
 from lowgemm.cpu.isa import arithmetic, avx512
 from lowgemm.cpu.isa.base import Isa
 
@@ -19,7 +19,21 @@ class Vpdpbusd(arithmetic.Bytes):
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         unsigned, signed = (a, b) if a.dtype == U8 else (b, a)
         name = f"llvm.x86.avx512.vpdpbusd.{8 * acc.nbytes}"
-        return f.call(name, I32, acc, unsigned, signed, lanes=self.lanes)
+        return f.call(name, I32, acc, unsigned, signed, lanes=acc.lanes)
+
+
+class HalfWidth(Vpdpbusd):
+    """Two lanes share each column, so that eight columns fill a vector."""
+
+    name = "int8_half"
+    group = 8
+    tiled_only = True
+
+    def for_rows(self, sums: Value) -> Value:
+        return sums.to(U32).to(U64).view(I32)
+
+    def rows_of(self, acc: Value) -> list[Value]:
+        return [(acc.view(U64) + (acc.view(U64) >> 32)).to(I32)]
 
 
 class Vpdpwssd(arithmetic.Pairs):
@@ -42,6 +56,7 @@ ISA = Isa(
     replace(avx512.ISA.target, features=FEATURES),
     dots=(
         Vpdpbusd(lanes=16, rows=6, vectors=4, cycles=0.5),
+        HalfWidth(lanes=8, rows=8, vectors=3, cycles=0.52),
         Words(lanes=16, rows=3, vectors=4, cycles=1.05),
         WrappingWords(lanes=16, rows=6, vectors=4, cycles=0.5),
     ),

@@ -28,10 +28,6 @@ class Smmla(arithmetic.Bytes):
     def rows_of(self, acc: Value) -> list[Value]:
         return [acc.view(I64).shuffle([row, row + 2]).view(I32) for row in (0, 1)]
 
-    def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
-        sums = self.multiply(f, self.for_rows(line_sums), values.like(1), values)
-        return self.rows_of(sums)[0]
-
 
 ISA = Isa(
     "i8mm",

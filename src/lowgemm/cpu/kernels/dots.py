@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from lowgemm.cpu import host
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import CACHE_LINE, Function
-from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels import cost
@@ -36,11 +36,7 @@ from lowgemm.model.problem import Problem, Step
 _WIDE = 4  # lines of the wide operand read together
 _LOOKAHEAD = 2048  # bytes
 _MAX_SUMS = 8192  # of one task
-
-
-def _most_thin(target: Target, dot: Dot) -> int:
-    """Thin lines in one pass: their accumulators take half of the registers."""
-    return target.registers // 2 // (_WIDE * dot.registers)
+_SHORT = 256  # bytes of a line, up to which its overhead matters more than how it streams
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,7 @@ class Dots(Routine):
     dot: Dot
     wide: Reader
     thin: Reader
+    most_thin: int  # lines in one pass
     wide_is_a: bool
     summing: bool  # whether the epilogue wants the sums of the wide lines
     adjacent: bool  # whether the lines that are read together are neighbours
@@ -76,12 +73,12 @@ class Dots(Routine):
         if not self.wide_is_a:
             line_step, down = f.constant(size), sums_stride
             across = None if self.adjacent else apart * size
-        for count in f.switch(thin_count, range(1, _most_thin(self.target, self.dot) + 1)):
+        for count in f.switch(thin_count, range(1, self.most_thin + 1)):
             others = [thin + thin_stride * i for i in range(count)]
             with f.loop(0, groups * pace, pace) as w:
-                lines = [
-                    wide + (w + apart * i).min(wide_count - 1) * wide_stride for i in range(_WIDE)
-                ]
+                line, left = wide + w * wide_stride, wide_count - w
+                distances = (apart * i for i in range(1, _WIDE))
+                lines = [line, *(line + (x < left).select(x * wide_stride, 0) for x in distances)]
                 accs, totals = self._multiply(f, depth, lines, others, lead_in)
                 corner = sums + w * line_step
                 results = [(corner + down * i, [x]) for i, x in enumerate(self._reduce(f, accs))]
@@ -151,7 +148,7 @@ class DotsDriver(Driver):
             packed = task.packed_a + shift
             with task.unless_just_packed(thin, start * CACHE_LINE + shift):
                 task.pack(self.pack_thin, thin, packed, task.line_stride, thin_sums, slab)
-            most = _most_thin(self.target, self.dot)
+            most = self.dots.most_thin
             step = self.dot.sums.itemsize if self.dots.wide_is_a else task.sums_stride
             with f.loop(0, thin.lines, most) as t:
                 f.run(
@@ -176,12 +173,16 @@ class DotProducts(CpuKernel):
             problem.b.down != Step.UNIT or problem.m > problem.n
         )
 
+    def _most_thin(self, thin: int) -> int:
+        """The accumulators take half of the registers."""
+        return fit(thin, self.target.registers // 2 // (_WIDE * self.dot.registers), 1)
+
     def cycles(self, problem: Problem) -> float:
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
-        wide, thin, steps = round_up(seen.m, _WIDE), seen.n, ceil_div(problem.k, dot.elements)
-        passes = ceil_div(thin, _most_thin(self.target, dot))
+        thin, steps = seen.n, ceil_div(problem.k, dot.elements)
+        wide, passes = round_up(seen.m, _WIDE), ceil_div(thin, self._most_thin(seen.n))
         step = max(1.2 * thin * dot.cycles, 0.96 * passes)
-        reducing = (1.8 if seen is problem else 2.4) * thin * dot.registers + 2 * passes
+        reducing = (1.8 if seen is problem else 2.4) * thin * dot.registers + 2.1 * passes
         cycles = 92 + wide * (steps * step + reducing)
         cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
         return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
@@ -208,12 +209,13 @@ class DotProducts(CpuKernel):
         deepest = caches.l2 // 8 // (thin_lines * thin.result.itemsize)
         depth = fit(problem.k, min(deepest, (dot.max_steps - 1) * dot.elements), dot.elements)
         room = _MAX_SUMS // max(thin_lines, dot.lanes * wide_is_a)
-        if thin_lines > _most_thin(target, dot):  # later passes must find the wide lines in L2
+        if thin_lines > self._most_thin(seen.n):  # later passes must find the wide lines in L2
             room = min(room, caches.l2 * 2 // 5 // (depth * wide.stored.itemsize))
         wide_lines = fit(seen.m, room, unit)
         rows, columns = (wide_lines, thin_lines) if wide_is_a else (thin_lines, wide_lines)
         offsets = (wide.offset, 0) if wide_is_a else (0, wide.offset)
-        far = is_far(seen.m * seen.k * wide.stored.itemsize)
+        line = seen.k * wide.stored.itemsize
+        far = is_far(seen.m, seen.k, wide.stored.itemsize)
         driver = DotsDriver(
             target,
             dot,
@@ -224,10 +226,11 @@ class DotProducts(CpuKernel):
                 dot,
                 wide,
                 Reader.plain(thin.result),
+                self._most_thin(seen.n),
                 wide_is_a,
                 bool(seen.b_zero),
-                thin_lines > 2 and not far,
-                _LOOKAHEAD * far,
+                not far and (thin_lines > 2 or line <= _SHORT),
+                _LOOKAHEAD * (far and (thin_lines > 1 or line <= 2 * _SHORT)),
             ),
             PackLines(
                 target, dot, thin, self._packing(problem).order, bool(wide.offset or seen.a_zero)

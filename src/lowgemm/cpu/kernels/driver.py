@@ -18,6 +18,7 @@ from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels.abi import Block, Job, Launch, Notes, Scratch, Slot
 from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.packing import Pack, Source
+from lowgemm.model.problem import SIZE_CLASSES
 
 _PRODUCTS_PER_POLL = 1 << 24  # 30 us at the least, and a poll reads the clock
 
@@ -188,9 +189,10 @@ def fit(size: int, room: int, unit: int) -> int:
     return max(unit, min(round_up(size, unit), room // unit * unit))
 
 
-def is_far(nbytes: int) -> bool:
-    """Whether an operand of this size comes from far enough for prefetching to pay."""
-    return nbytes > 4 * host.caches().l2
+def is_far(lines: int, depth: int, itemsize: int) -> bool:
+    """Whether an operand comes from far enough for prefetching to pay."""
+    unbounded = max(lines, depth) == SIZE_CLASSES[-1]
+    return unbounded or lines * depth * itemsize > 4 * host.caches().l2
 
 
 def padded_stride(nbytes: int) -> int:

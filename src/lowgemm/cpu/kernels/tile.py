@@ -148,7 +148,7 @@ class Tile(Routine):
         # A column of single vectors has too few sums to hide the dot's latency, so it takes two
         # groups at a time. Floats must be summed in the same order by every tile.
         paired = f.constant(0)
-        if width == 1 < dot.vectors and height == dot.rows and dot.sums.kind != "f":
+        if width == 1 < dot.vectors and height == dot.rows < 8 and dot.sums.kind != "f":
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in rows]
             paired = t.depth - t.depth % (2 * dot.group)
             with f.loop(0, paired, 2 * dot.group) as k:

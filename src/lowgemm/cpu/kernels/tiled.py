@@ -297,7 +297,7 @@ class Tiled(CpuKernel):
             a if in_place else Reader.plain(a.result),
             from_panel,
             bool(a.offset),
-            pack_a.order is Order.ALONG_LINES and is_far(problem.m * problem.k * a.stored.itemsize),
+            pack_a.order is Order.ALONG_LINES and is_far(problem.m, problem.k, a.stored.itemsize),
         )
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)

@@ -225,5 +225,7 @@ def _schedule(
     )
     steps = dot.step_cycles(max(m, 1), -(-n // dot.lanes)) * (1.4 if layout else 1)
     # A model's weights seldom stay in cache between calls, and memory gives about 10 bytes a cycle.
-    streaming = n * k * (layout.bits if layout else 8) / 80
+    # Small ones count for half, since a thread loses time on them where they do stay.
+    nbytes = n * k * (layout.bits if layout else 8) / 8
+    streaming = nbytes / (10 if nbytes > caches.l2 // 2 else 20)
     return schedule, 500 + max(steps * -(-k // dot.group), streaming) + 0.5 * m * k + 0.2 * m * n
