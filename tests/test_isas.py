@@ -19,7 +19,7 @@ from lowgemm.cpu.kernels.dots import DotProducts
 from lowgemm.cpu.kernels.scan import Scan
 from lowgemm.cpu.kernels.sweep import Sweeping
 from lowgemm.cpu.kernels.tiled import Tiled
-from lowgemm.cpu.runtime import entry, pool
+from lowgemm.cpu.runtime import entry, pool, tensors, windows
 
 ISAS = {each.name: each for each in isa.ALL}
 ISAS["portable"] = dataclasses.replace(ISAS["portable"], target=Target("x86_64"))
@@ -30,6 +30,7 @@ LOOPS = {
     "amx": {"int8": ("tdpbssd", 4)},
     "avx512vnni": {
         "int8": ("vpdpbusd", 24),
+        "int8_half": ("vpdpbusd", 24),
         "int16": ("vpdpwssd", 24),
         "int16wrap": ("vpdpwssd", 24),
     },
@@ -60,6 +61,7 @@ LOOPS = {
 OPERANDS = {
     "int7": "?",
     "int8": "i1",
+    "int8_half": "i1",
     "int16": "i2",
     "int16wrap": "i2",
     "int32": "i4",
@@ -169,6 +171,8 @@ def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
         routines += [
             entry.routine(each.target),
             pool.Dismiss(each.target),
+            tensors.OnTensors(each.target),
+            windows.Window(each.target),
             Scan(each.target, np.dtype("i8")),
         ]
         routines += [driver(name, "float32", dtype="f2"), driver(name, "int64")]

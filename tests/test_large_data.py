@@ -27,7 +27,7 @@ def is_mirrored(a, b, **options):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_gram_matrix_is_one_mirrored_triangle(kernel, threads):
     lg.set_num_threads(threads)
-    rng, dtype = seeded(kernel.name), kernel.dot.name
+    rng, dtype = seeded(kernel.name), kernel.dot.name.removesuffix("_half")
     for shape, layout in [
         ((131, 300), "rows"),
         ((2, 300, 140), "columns"),

@@ -49,8 +49,8 @@ def _context(threads: int) -> Context:
 
 
 @functools.cache
-def _row_numbers() -> Array:
-    return np.arange(_CHUNK_ROWS, dtype=np.int32)
+def _row_numbers(count: int) -> Array:
+    return np.arange(count, dtype=np.int32)
 
 
 def topk(
@@ -88,7 +88,8 @@ def topk(
     with bars.bar(rows.size * total) if progress else contextlib.nullcontext():
         for first, chunk in _chunks(columns, metric) if k and len(rows) else ():
             records[:, 1], size = first, chunk.shape[1]
-            index = _row_numbers()[:size] if size <= _CHUNK_ROWS else np.arange(size).astype(_INT32)
+            shared = size <= _CHUNK_ROWS
+            index = _row_numbers(_CHUNK_ROWS)[:size] if shared else np.arange(size, dtype=_INT32)
             terms = {} if metric == "dot" else {"corpus_term": _term(metric, _column_norms(chunk))}
             stage = _Keep(metric, **state, index=index, **terms)
             dispatch(

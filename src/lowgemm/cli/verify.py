@@ -49,7 +49,8 @@ def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Arra
 
 
 def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
-    rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[kernel.dot.name]
+    family = kernel.dot.name.partition("_")[0]
+    rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[family]
     narrow = kernel.method == "winograd" or kernel.dot.b_values
     for pair in pairs:
         for m, n, k in _SCANNED_SHAPES if narrow else _SHAPES:
@@ -58,7 +59,7 @@ def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
                 a, b = (x >> 2 if catalog.gains_from_narrow_bytes() else x > 0 for x in (a, b))
             b = np.asfortranarray(b) if kernel.method == "dots" else b
             yield a, b, options
-    if kernel.dot.name == "int8":
+    if family == "int8":
         stage = lg.Requantize(rng.uniform(1e-5, 1e-4, n), zero=3)
         yield (
             a,

@@ -39,7 +39,6 @@ class View(Structure):
         ("down", c_int64),
         ("across", c_int64),
         ("item", c_int64),  # along the last batch axis
-        ("scalar", c_int64),  # where `data` points for a Python int
         ("batch", c_int64 * MAX_BATCH_AXES),
     )
 
@@ -60,12 +59,18 @@ class Scratch(Structure):
     )
 
 
+class Lines(Structure):
+    """Which lines of an operand were packed."""
+
+    _fields_ = (("source", c_void_p), ("start", c_int64))
+
+
 class Notes(Structure):
     """The head of a thread's scratch: what it carries from task to task during one call."""
 
     _fields_ = (
-        ("source", c_void_p),  # of the lines that it packed last, and the first one's number
-        ("start", c_int64),
+        ("packed", Lines),  # last, within one slab
+        ("kept", Lines),  # rows of A, in all slabs
         ("unreported", c_int64),  # products
     )
 

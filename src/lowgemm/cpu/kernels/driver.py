@@ -141,11 +141,13 @@ class Task:
     @contextmanager
     def unless_just_packed(self, source: Source, start: Value) -> Iterator[None]:
         """Skip the body if this thread's last packing, in this call, was of the same lines."""
-        last = self._notes
-        fresh = last.source.ne(source.origin) | last.start.ne(start) | (self.k > self.block_depth)
-        with self.f.when(fresh):
-            last.source, last.start = source.origin, start
+        changed = _note(self._notes.packed, source.origin, start)
+        with self.f.when(changed | (self.k > self.block_depth)):
             yield
+
+    def has_other_rows(self, item: Value) -> Value:
+        """Whether this thread's last task, in this call, had other rows of A than this one."""
+        return _note(self._notes.kept, self.a.origin + item * self.a.item, self.block.row)
 
     def patch(self, item: Value) -> Patch:
         """The whole block, and where the kernel is to write its sums."""
@@ -160,6 +162,13 @@ class Task:
     def finish(self, item: Value, patch: Patch) -> None:
         if self.driver.epilogue:
             self.f.run(self.driver.epilogue, self.job.address, self.block.address, item, *patch)
+
+
+def _note(lines: Ref, source: Value, start: Value) -> Value:
+    """Record them, and return whether that is a change."""
+    changed: Value = lines.source.ne(source) | lines.start.ne(start)
+    lines.source, lines.start = source, start
+    return changed
 
 
 @dataclass(frozen=True)
@@ -221,7 +230,7 @@ def lay_out_scratch(
         b=panels + dot.overrun * bool(panels),
         sums=rows * stride * sums,
         terms=terms,
-        row_sums=(rows + dot.lanes) * dot.line_sums.itemsize,
+        row_sums=(max(rows, lines) + dot.lanes) * dot.line_sums.itemsize,
         column_sums=(columns + dot.lanes) * dot.line_sums.itemsize,
     )
 

@@ -58,6 +58,7 @@ class Run(NamedTuple):
     ahead: Value  # what the first tile prefetches,
     ahead_stride: Value  # how far on the next one starts,
     pace: Value  # and how many bytes they move on for each element of K
+    unwanted: Value  # how many of the first columns may be left out
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Tile(Routine):
 
     parameters = (
         *(I64, I64, I64, POINTER, I64, POINTER, POINTER, I64, I64, POINTER, I64),
-        *(I64, POINTER, I64, I64),
+        *(I64, POINTER, I64, I64, I64),
     )
 
     def emit(self, f: Function, *args: Value) -> None:
@@ -125,7 +126,10 @@ class Tile(Routine):
         left, ahead = f.variable(size), f.variable(run.ahead)
         with f.repeat() as leave_if:
             now = {name: place.get() for name, place in places.items()}
-            yield first._replace(**now), run._replace(ahead=ahead.get())
+            yield (
+                first._replace(**now),
+                run._replace(ahead=ahead.get(), unwanted=left.eq(size).select(run.unwanted, 0)),
+            )
             left.set(left - step)
             leave_if(left <= 0)
             ahead.set(ahead + run.ahead_stride)

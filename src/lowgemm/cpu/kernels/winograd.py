@@ -23,12 +23,12 @@ from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import FLAG, I8, I32, I64, POINTER, U8, U64, Value
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.kernels.abi import Scratch
+from lowgemm.cpu.kernels.bands import Panels, TiledDriver
 from lowgemm.cpu.kernels.driver import Slab, Task, padded_stride
-from lowgemm.cpu.kernels.epilogue import Patch
-from lowgemm.cpu.kernels.packing import Order
+from lowgemm.cpu.kernels.packing import Order, Source
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import Run, Tile, store_sums
-from lowgemm.cpu.kernels.tiled import MAX_COLUMNS, Panels, Tiled, TiledDriver
+from lowgemm.cpu.kernels.tiled import MAX_COLUMNS, Tiled
 from lowgemm.model.numbers import Range
 from lowgemm.model.problem import Problem
 
@@ -153,7 +153,7 @@ class PairedTile(Tile):
         dot, half = self.dot, _VECTORS * self.dot.lanes
         with (
             self.each_tile(f, *self.arguments(args)) as (t, run),
-            f.loop(0, t.columns, half) as first,
+            f.loop(run.unwanted // half * half, t.columns, half) as first,
         ):
             count = (t.columns - first).min(half)
             shape = (t.rows - 1) // _TRIPLE * _VECTORS + (count - 1) // dot.lanes
@@ -213,14 +213,12 @@ class WinogradDriver(TiledDriver):
             )
         return found._replace(starts=task.terms)
 
-    def band_of_a(
-        self, f: Function, task: Task, item: Value, slab: Slab, band: Patch
-    ) -> tuple[Value, Value]:
-        a = task.rows_of_a(item, slab, band.row, band.rows)[:2]
+    def copy_band(self, task: Task, source: Source, to: Value, sums: Value, slab: Slab) -> None:
+        rows = source.origin, source.line_stride
         if self.pack_a.order is not Order.ALONG_LINES:
-            a = super().band_of_a(f, task, item, slab, band)
-        f.run(self.shift_rows, *a, band.rows, slab.depth, task.packed_a)
-        return task.packed_a, task.line_stride
+            super().copy_band(task, source, to, sums, slab)
+            rows = to, task.line_stride
+        task.f.run(self.shift_rows, *rows, source.lines, source.depth, to)
 
 
 class Winograd(Tiled):
@@ -265,9 +263,15 @@ class Winograd(Tiled):
         readers = Reader.plain(U8), Reader.plain(I8)
         tile = PairedTile(target, dot, *readers, False, plain.tile.prefetches)
         rows = plain.pack_a.reader if direct else Reader.plain(I8)
-        parts = ShiftRows(target, dot, rows, shift), ColumnTerms(target, dot, shift)
         fields: dict[str, Any] = vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}
-        return WinogradDriver(*fields.values(), *parts)
+        return WinogradDriver(
+            **fields,
+            shift_rows=ShiftRows(target, dot, rows, shift),
+            column_terms=ColumnTerms(target, dot, shift),
+        )
 
     def scratch(self, **sizes: Any) -> Scratch:
-        return super().scratch(**sizes | {"line_bytes": _STRIDE, "terms": 2 * _TERMS_APART})
+        return super().scratch(**sizes, terms=2 * _TERMS_APART)
+
+    def line_bytes(self, problem: Problem, depth: int) -> int:
+        return _STRIDE

@@ -186,4 +186,4 @@ class LinearDriver(Driver):
             column_sums = weights + panels.SUMS_OFFSET + column * I32.itemsize
             weight = -128 * (self.quantize.result == U8)
             tile = (height, count, task.k, *a, panel, *sums, 0, column_sums, weight)
-            f.run(self.tile, *tile, 0, panel, 0, 0)
+            f.run(self.tile, *tile, 0, panel, 0, 0, 0)

@@ -83,6 +83,7 @@ class Call(Structure):
         ("ndim", c_int64),  # of the result
         ("shape", c_int64 * MAX_DIMENSIONS),
         ("arrays", c_void_p * SLOTS),  # null for an empty slot or a Python int
+        ("scalars", c_int64 * Slot.STAGE),  # where a view's `data` points for a Python int
         ("stage_kind", c_void_p),
     )
 
@@ -199,7 +200,7 @@ class _Reader:
         self._unless_error(number.eq(-1))
         # A bias of 0 stays, so that Python can refuse it where it refuses any other.
         with f.when(number.ne(0) | (slot == Slot.BIAS)):
-            view.scalar, view.data = number, view.member("scalar").address
+            self.call.scalars[slot], view.data = number, self.call.scalars.member(slot).address
             self.key.types[slot], self.job.slots = np.dtype(np.int64).num + 1, slot + 1
 
     def measure(self) -> None:
@@ -318,7 +319,7 @@ class _Reader:
             zeros = []
             for slot in (Slot.A_ZERO, Slot.B_ZERO):
                 same.set(same & self.call.arrays[slot].eq(0))
-                zeros.append(types[slot].ne(0).select(job.views[slot].scalar, 0))
+                zeros.append(types[slot].ne(0).select(self.call.scalars[slot], 0))
             self.key.form |= (same & zeros[0].eq(zeros[1])).select(16, 0).to(np.dtype(np.uint8))
 
     def classify(self) -> None:

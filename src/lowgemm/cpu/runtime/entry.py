@@ -50,7 +50,9 @@ class _LastKey(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Entry(Routine):
+class Respond(Routine):
+    """All that the entry does with arrays."""
+
     describe: Describe
     out_is_separate: OutIsSeparate
     measure_widths: MeasureWidths
@@ -58,23 +60,19 @@ class Entry(Routine):
     share: pool.Share
     poll: progress.Poll
 
-    parameters = (POINTER, POINTER, I64)
+    parameters = (POINTER, POINTER)  # the arguments, and room for a `Call`
     returns = POINTER
 
     def imports(self) -> dict[str, int]:
         known = cpython.identities(none=None, dict=dict, ndarray=np.ndarray, byte=_BYTE)
         known |= cpython.identities(arenas=scratch.arenas, new_arena=scratch.new_arena)
         known |= {f"default{i}": id(value) for i, value in enumerate(DEFAULT_OPTIONS)}
-        known["library"] = ctypes.addressof(tensors.library)
         known["last_key"] = cpython.permanent(ctypes.sizeof(_LastKey))
         return known | cpython.addresses(_FUNCTIONS.split()) | pool.imports()
 
-    def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:
-        state = _Call(f, Ref(f, arguments, Arguments))
+    def emit(self, f: Function, arguments: Value, room: Value) -> None:
+        state = _Call(f, Ref(f, arguments, Arguments), Ref(f, room, Call))
         call, job, none = state.call, state.call.job, f.symbol("none")
-        library = Ref(f, f.symbol("library"), tensors.Library)
-        with f.when(Ref(f, state.arguments.arrays[Slot.A], Object).type.eq(library.tensor_type)):
-            f.ret(f.call_address(library.on_tensors, POINTER, f.own_address(), arguments))
         state.decline_if(f.run(self.describe, arguments, call.address).eq(0))
         launches = state.arguments.launches
         remembered = Ref(f, launches, Object).type.eq(f.symbol("dict"))
@@ -137,6 +135,26 @@ class Entry(Routine):
         state.fail_if(job.cancelled.ne(0))
 
 
+@dataclass(frozen=True)
+class Entry(Routine):
+    """Apart from `Respond`, because a `Call` takes almost all of the largest frame."""
+
+    respond: Respond
+
+    parameters = (POINTER, POINTER, I64)
+    returns = POINTER
+
+    def imports(self) -> dict[str, int]:
+        return {"library": ctypes.addressof(tensors.library)}
+
+    def emit(self, f: Function, _self: Value, arguments: Value, _count: Value) -> None:
+        library = Ref(f, f.symbol("library"), tensors.Library)
+        a = Ref(f, Ref(f, arguments, Arguments).arrays[Slot.A], Object)
+        with f.when(a.type.eq(library.tensor_type)):
+            f.ret(f.call_address(library.on_tensors, POINTER, f.own_address(), arguments))
+        f.ret(f.run(self.respond, arguments, Ref.on_stack(f, Call).address))
+
+
 def _transpose(f: Function, job: Ref) -> None:
     """Restate the job as `Problem.transposed` restates its problem."""
     job.m, job.n = job.n, job.m
@@ -146,7 +164,6 @@ def _transpose(f: Function, job: Ref) -> None:
         view = job.views[slot]
         view.down, view.across = view.across, view.down
     for x, y in ((Slot.A, Slot.B), (Slot.A_ZERO, Slot.B_ZERO)):
-        # A Python int stays in its old view's `scalar`, where `data` still points.
         first, second = job.views[x], job.views[y]
         for name in ("data", "down", "across", "item"):
             first[name], second[name] = second[name], first[name]
@@ -157,8 +174,8 @@ def _transpose(f: Function, job: Ref) -> None:
 class _Call:
     """The Python objects of one call. Every way out gives back the references that it holds."""
 
-    def __init__(self, f: Function, arguments: Ref) -> None:
-        self.f, self.arguments, self.call = f, arguments, Ref.on_stack(f, Call)
+    def __init__(self, f: Function, arguments: Ref, call: Ref) -> None:
+        self.f, self.arguments, self.call = f, arguments, call
         self.launch_owner, self.result, self.arena = (f.variable(null(f)) for _ in range(3))
 
     def incref(self, target: Value) -> Value:
@@ -301,7 +318,7 @@ def routine(target: Target) -> Entry:
     share = pool.Share(target, work, pool.Worker(target, work), pool.Guest(target, work))
     measure = MeasureWidths(target, ScanPart(target), share, poll)
     parts = (Describe(target), OutIsSeparate(target), measure, tasks.RunTask(target), share, poll)
-    return Entry(target, *parts)
+    return Entry(target, Respond(target, *parts))
 
 
 def _load(*arguments: Any) -> Any:

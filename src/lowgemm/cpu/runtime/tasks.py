@@ -82,7 +82,7 @@ class RunTask(Routine):
             f.ret()
         notes = Ref(f, job.scratch + job.scratch_stride * seat, Notes)
         with f.when(is_first.ne(0)):
-            notes.start, notes.unreported = -1, 0
+            notes.packed.start, notes.kept.start, notes.unreported = -1, -1, 0
         with f.when(launch.rows_first.ne(0)):  # swap the two lowest digits of the number
             blocks = job.row_blocks * job.column_blocks
             row, column = rest % blocks // job.column_blocks, rest % job.column_blocks
@@ -94,6 +94,8 @@ class RunTask(Routine):
             column = (place & 1).eq(0).select(job.column_blocks - 1 - place // 2, place // 2)
             rest.set(rest - place + column)
         block.column, block.columns = share(job.n, launch.column_unit, job.column_blocks)
+        with f.when(launch.second_driver.ne(0) & (block.row >= block.column + block.columns)):
+            f.ret()  # it lies under the diagonal
         first_item, block.items = share(job.items, f.constant(1), job.item_blocks)
         with f.loop(0, job.slots) as slot:
             block.matrix[slot] = job.views[slot].data + job.views[slot].item * first_item

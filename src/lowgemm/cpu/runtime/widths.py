@@ -21,7 +21,7 @@ from lowgemm.cpu.codegen.values import I64, POINTER, U8, DType, Value
 from lowgemm.cpu.kernels import scan
 from lowgemm.cpu.kernels.abi import TASKS, Slot
 from lowgemm.cpu.runtime import cpython, pool, progress
-from lowgemm.cpu.runtime.cpython import Descr, NdArray, extent, itemsize
+from lowgemm.cpu.runtime.cpython import Descr, NdArray, extent, itemsize, null
 from lowgemm.cpu.runtime.describe import Arguments, Call
 
 _INTEGERS = [np.dtype(code) for code in "bBhHiIlLqQ"]  # NumPy numbers them consecutively
@@ -29,7 +29,7 @@ _WRAP = sys.intern("wrap")
 _LARGE = 96  # rows, columns and depth from which a scan of bytes costs under a tenth of the product
 _MOST_BYTES = 1 << 29  # a larger operand may be on disk, where a second pass is dear
 _BYTES_PER_THREAD = 256 << 10  # about 3 us
-_BYTES_PER_TASK = 1 << 20  # at most, as an interrupt is noticed between tasks
+_BYTES_PER_TASK = 256 << 10  # at most
 _GLANCE = 2048  # elements that the caller scans alone first, as they often settle the matter
 
 # A `Scan` for each type, compiled when that type is first seen.
@@ -88,6 +88,8 @@ class ScanPart(Routine):
 
     def emit(self, f: Function, address: Value, task: Value, *_: Value) -> None:
         job = Ref(f, address, Scanning)
+        # One thread goes backwards, which leaves in its cache what the kernel reads first.
+        task = job.threads.eq(1).select(job.tasks - 1 - task, task)
         array, done = Ref(f, job.array, NdArray), f.variable(task * job.per_task)
         stop, width = (done + job.per_task).min(job.total), f.variable(0)
         with f.when((job.cancelled | (job.flags & scan.SETTLED)).ne(0)):
@@ -156,7 +158,7 @@ class MeasureWidths(Routine):
             if is_array:
                 width = self._scan(f, Ref(f, call.arrays[slot], NdArray), max_threads)
             else:
-                width = scan.width_of_value(f, call.job.views[slot].scalar)
+                width = scan.width_of_value(f, call.scalars[slot])
             call.key.widths[slot] = width
 
     def _scan(self, f: Function, array: Ref, max_threads: Value) -> Value:
@@ -165,10 +167,12 @@ class MeasureWidths(Routine):
         with f.when(job.scanner.eq(0)):
             f.ret(Outcome.NO_SCANNER)
         _find_runs(f, job, array)
-        job.run_task, job.team, job.poll = f.address_of(self.scan_part), 0, 0
-        job.bits, job.flags, job.cancelled = scan.width_of_value(f, f.constant(0)), 0, 0
+        job.run_task, job.team, job.poll = f.address_of(self.scan_part), null(f), null(f)
+        job.flags = job.cancelled = f.constant(0)
+        job.bits = scan.width_of_value(f, f.constant(0))
         nbytes = job.total * itemsize(array)
         worth = nbytes // _BYTES_PER_THREAD
+        job.tasks = job.threads = f.constant(1)
         job.per_task = (worth > 0).select(_GLANCE, job.total)
         f.call_address(job.run_task, None, job.address, 0, 0, 1)
 
@@ -179,7 +183,7 @@ class MeasureWidths(Routine):
         with f.when((worth > 0) & (job.flags & scan.SETTLED).eq(0)):
             job.threads = pool.threads_for(f, job, worth)
             with f.when(max_threads.ne(f.symbol("none"))):
-                limit = f.call("PyNumber_AsSsize_t", I64, max_threads, cpython.null(f))  # clips
+                limit = f.call("PyNumber_AsSsize_t", I64, max_threads, null(f))  # clips
                 job.threads = job.threads.min(limit)
             with pool.working(f, job, worth, self.poll):
                 pool.run(f, job, self.share, divide)
@@ -190,8 +194,8 @@ class MeasureWidths(Routine):
 
 
 def _find_runs(f: Function, job: Ref, array: Ref) -> None:
-    job.array, job.total, job.inner, job.count = array.address, 1, -1, 1
-    job.stride = itemsize(array)
+    job.array, job.inner, job.stride = array.address, f.constant(-1), itemsize(array)
+    job.total = job.count = f.constant(1)
     with f.loop(0, array.ndim.to(I64)) as axis:
         size, step = _distinct(array, axis)
         job.total *= size
