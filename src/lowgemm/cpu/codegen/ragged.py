@@ -19,6 +19,9 @@ def load(
     """`blank` has the result's type, and what the lanes past `count` are to hold."""
     if count is not None and stride is None and _has_masks(f, blank):
         return _masked_load(f, address, blank, count)
+    block = max(_BLOCK_BYTES // blank.dtype.itemsize, 8)
+    if stride is not None and blank.lanes > block:
+        return _gather_blocks(f, address, blank, count, stride, block)
     result = f.variable(blank)
     for some in _unless_whole(f, blank, count):
         if some is not None:
@@ -26,7 +29,8 @@ def load(
         elif stride is None:
             result.set(f.load(address, blank.dtype, blank.lanes))
         else:
-            result.set(_gather(f, address, blank, stride))
+            for lane in range(blank.lanes):
+                result.set(result.with_lane(lane, f.load(address + stride * lane, blank.dtype)))
     return result.get()
 
 
@@ -106,19 +110,15 @@ def _load_some(
     return result.get()
 
 
-def _gather(f: Function, address: Value, blank: Value, stride: Value) -> Value:
-    dtype = blank.dtype
-    lanes = min(max(_BLOCK_BYTES // dtype.itemsize, 8), blank.lanes)
-
-    def block(first: Value) -> Value:
-        vector = f.constant(0, dtype, lanes)
-        for lane in range(lanes):
-            vector = vector.with_lane(lane, f.load(first + stride * lane, dtype))
-        return vector
-
-    if lanes == blank.lanes:
-        return block(address)
-    staging = f.staging(blank.nbytes)
-    with f.loop(0, blank.lanes, lanes) as first:
-        f.store(staging + first * dtype.itemsize, block(address + first * stride))
-    return f.load(staging, dtype, blank.lanes)
+def _gather_blocks(
+    f: Function, address: Value, blank: Value, count: Value | None, stride: Value, block: int
+) -> Value:
+    staging, empty = f.staging(blank.nbytes), blank.shuffle(range(block))
+    if count is not None:
+        f.store(staging, blank)
+    with f.loop(0, blank.lanes if count is None else count.min(blank.lanes), block) as first:
+        part = load(
+            f, address + first * stride, empty, None if count is None else count - first, stride
+        )
+        f.store(staging + first * blank.dtype.itemsize, part)
+    return f.load(staging, blank.dtype, blank.lanes)

@@ -181,9 +181,9 @@ class DotProducts(CpuKernel):
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
         thin, steps = seen.n, ceil_div(problem.k, dot.elements)
         wide, passes = round_up(seen.m, _WIDE), ceil_div(thin, self._most_thin(seen.n))
-        step = max(1.2 * thin * dot.cycles, 0.96 * passes)
-        reducing = (1.8 if seen is problem else 2.4) * thin * dot.registers + 2.1 * passes
-        cycles = 92 + wide * (steps * step + reducing)
+        step = max(1.2 * thin * dot.cycles, 0.93 * passes)
+        reducing = (1.3 if seen is problem else 1.1) * thin * dot.registers + 3.2 * passes
+        cycles = 54 + wide * (steps * step + reducing)
         cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
         return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
 

@@ -221,17 +221,17 @@ class Sweeping(CpuKernel):
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
         spans = sum(divmod(vectors, dot.span // dot.lanes))
-        interleaving = 0.36 * vectors * groups + 9.2 * spans * ceil_div(groups, _GROUPS)
+        interleaving = 0.56 * vectors * groups + 5.6 * spans * ceil_div(groups, _GROUPS)
         interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
-        each_row = 0.63 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
-            1.3 * vectors * dot.registers**2 + 0.69 * spans
+        each_row = 0.33 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
+            1.4 * vectors * dot.registers**2 + 1.2 * spans
         )
         each_row = max(each_row, 1.1 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
-            each_row += (ceil_div(groups, _GROUPS) - 1) * 19 * (n <= dot.lanes) + 0.41 * vectors
+            each_row += (ceil_div(groups, _GROUPS) - 1) * 13 * (n <= dot.lanes) + 0.17 * vectors
             each_row += 8 * spans * (m > 12 and n > 512)  # too many streams of stores
         cycles = (
-            ceil_div(m, self._rows(problem)) * (110 / self._together(problem) + interleaving)
+            ceil_div(m, self._rows(problem)) * (29 / self._together(problem) + interleaving)
             + m * each_row
         )
         if not self._a_in_place(problem):

@@ -84,8 +84,8 @@ class Tiled(CpuKernel):
         dot, m, n = self.dot, problem.m, problem.n
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
-        cycles = 380 + self.multiplying_cycles(problem)
-        cycles += 8.5 * strips * across + 1.3 * m * vectors * dot.registers
+        cycles = 74 + self.multiplying_cycles(problem)
+        cycles += 7.1 * strips * across + 1.4 * m * vectors * dot.registers
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
