@@ -6,6 +6,7 @@ does not depend on the CPU. `reference.quantize_rows` defines it.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from ctypes import Structure, c_float
 from dataclasses import dataclass
 
@@ -86,14 +87,15 @@ class QuantizeRows(Routine):
             f.variable(f.constant(0, I32, _LANES)),
             f.variable(f.constant(0, F32, _LANES)),
         )
-        for span in f.spans(depth, [HADAMARD], tail=HADAMARD):
+        for span in _blocks(f, depth):
             offset, values = span.start * F32.itemsize, floats.load(f, self.stored, x, span, stride)
-            block = values * f.load(balance + offset, F32, HADAMARD)
+            block = values * f.load(balance + offset, F32, span.width)
             if self.rotated:
-                products = values * f.load(mean + offset, F32, HADAMARD)
+                products = values * f.load(mean + offset, F32, span.width)
                 shift.set(shift + shuffles.reduce(products, Value.__add__, _LANES))
                 block = _hadamard(f, block, span)
-            f.store(to + offset, block)
+            padding = [block.like(0)] * (HADAMARD // span.width - 1)
+            f.store(to + offset, shuffles.concat([block, *padding]))
             largest.set(largest.max(shuffles.reduce(abs(block).view(I32), Value.max, _LANES)))
         bits = shuffles.reduce(largest.get(), Value.max)
         scale = bits.view(F32).max(LEAST_ROW_RANGE) / 127
@@ -101,9 +103,17 @@ class QuantizeRows(Routine):
         terms.shift = shuffles.reduce(shift.get(), Value.__add__)
 
 
+def _blocks(f: Function, depth: Value) -> Iterator[Span]:
+    """A short last block is only as wide as it needs to be."""
+    yield from f.spans(depth, [HADAMARD])
+    rest = depth % HADAMARD
+    for vectors in f.switch(rest.ceil_div(_LANES).min(3), (1, 2, 3)):
+        yield Span(depth - rest, _LANES << (vectors - 1), rest)
+
+
 def _hadamard(f: Function, block: Value, span: Span) -> Value:
-    lanes = range(HADAMARD)
-    for distance in (1 << bit for bit in range(6)):
+    lanes, widest = range(span.width), span.width if span.count is None else min(span.width, HADAMARD // 2)
+    for distance in (1 << bit for bit in range(widest.bit_length() - 1)):
         # x0 x1 -> x0 + x1, x0 - x1
         if distance < _LANES:  # multiplying by 1 or -1 is exact, so fusing changes nothing
             signs = f.constant([-1.0 if lane & distance else 1.0 for lane in lanes], F32)
