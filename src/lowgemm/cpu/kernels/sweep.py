@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 from lowgemm.cpu import host
-from lowgemm.cpu.codegen.function import Function, Span
+from lowgemm.cpu.codegen.function import CACHE_LINE, Function, Span
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.isa.base import Dot
@@ -35,6 +36,9 @@ from lowgemm.model.problem import Problem, Step
 _GROUPS = 4  # of depth held in registers at once: half of them, at the full width
 _MAX_ROWS = 32  # of one task, unless their sums fit the nearest cache anyway
 _TOGETHER = 12
+_LOOKAHEAD = 1024  # bytes
+_BEYOND_CACHES = 64 << 20  # bytes of a size class
+_FLOAT_DEPTH = 1024  # of a slab; it decides the order of summation, so the rows must not
 
 
 class _Arguments(NamedTuple):
@@ -66,6 +70,7 @@ class Sweep(Routine):
     a_short: bool  # whether its rows are shorter than a group
     summing: bool  # whether the epilogue wants B's column sums
     shallow: bool  # then the end of K is much of the work, and aligning B's loads is not worth it
+    prefetches: bool
     batched: bool  # whether there may be several matrices, which then share all the branching
 
     parameters = (I64, I64, I64, POINTER, I64, POINTER, I64, POINTER, I64, I64, POINTER, *[I64] * 5)
@@ -82,7 +87,14 @@ class Sweep(Routine):
     def _pass(self, f: Function, s: _Arguments, ks: Span, lines: Span) -> None:
         """Every row of A, past one block of B."""
         dot = self.dot
-        groups = self.b.interleaved(f, dot, s.b, s.b_stride, ks, lines)
+        # Rows of B that lie far apart make long streams. The rows of one group cannot.
+        first, apart = ks.start, f.constant(1)
+        if dot.group == 1 and ks.count is None and not self.shallow:
+            first, apart = ks.start // ks.width, s.depth // ks.width
+        b, stride = s.b + first * s.b_stride, s.b_stride * apart
+        groups = self.b.interleaved(f, dot, b, stride, replace(ks, start=f.constant(0)), lines)
+        if self.prefetches and lines.count is None:
+            self._prefetch(f, s, b, stride, apart.eq(1).select(ks.width, 1), ks.width, lines)
         starts = self._starts(f, groups, s.column_sums, lines, (s.resume | ks.start).ne(0))
         # Integers go on from the stored sums. Floats are more accurate if summed apart.
         can_resume = dot.registers == 1 and dot.sums.kind != "f" and not self.a_offset
@@ -93,8 +105,26 @@ class Sweep(Routine):
                 if adding and can_resume:
                     places = (address + v * x.nbytes for v, x in enumerate(starts))
                     accs = [f.load(x, dot.sums, dot.lanes, count=lines.count) for x in places]
-                accs = self._row(f, s.a + row * s.a_stride, ks, groups, accs)
+                a = s.a + row * s.a_stride + first * self.a.stored.itemsize
+                accs = self._row(f, a, apart, ks, groups, accs)
                 store_sums(f, [(address, accs)], adding and not can_resume, lines.count)
+
+    def _prefetch(
+        self,
+        f: Function,
+        s: _Arguments,
+        b: Value,
+        stride: Value,
+        advance: Value,
+        rows: int,
+        lines: Span,
+    ) -> None:
+        """Further along each row, and past its end in the row that follows, `advance` rows on."""
+        size = self.b.stored.itemsize
+        ahead, length = lines.start * size + _LOOKAHEAD, s.columns * size
+        ahead += (ahead >= length).select(s.b_stride * advance - length, 0)
+        for row, offset in product(range(rows), range(0, lines.width * size, CACHE_LINE)):
+            f.prefetch(b + ahead + stride * row + offset)
 
     def _depth_spans(self, f: Function, depth: Value) -> Iterator[Span]:
         """Only the last group of a span can be short."""
@@ -125,11 +155,17 @@ class Sweep(Routine):
         return [total * -self.a_offset if self.a_offset else dot.zero(f) for total in totals]
 
     def _row(
-        self, f: Function, a: Value, ks: Span, groups: list[list[Value]], accs: list[Value]
+        self,
+        f: Function,
+        a: Value,
+        apart: Value,
+        ks: Span,
+        groups: list[list[Value]],
+        accs: list[Value],
     ) -> list[Value]:
         dot = self.dot
         for number, group in enumerate(groups):
-            address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
+            address = a + apart * (number * dot.group * self.a.stored.itemsize)
             if ks.count is None or group is not groups[-1] or self.a_padded:
                 factor = self.a.broadcast(f, dot, address)
             else:
@@ -241,9 +277,12 @@ class Sweeping(CpuKernel):
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
         rows, together = self._rows(problem), self._together(problem)
-        columns = fit(problem.n, caches.l1 // 2 // (rows * dot.sums.itemsize), dot.span)
+        # One or two rows of sums can come from L2, which lets B pass in whole rows.
+        room = caches.l1 * 2 if rows <= 2 else caches.l1 // 2
+        columns = fit(problem.n, room // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
+        depth = fit(problem.k, _FLOAT_DEPTH, dot.elements) if dot.sums.kind == "f" else depth
         if not in_place:
             summing = bool(problem.b_zero or b.offset)
             pack_a = PackLines(target, dot, a, self._packing(problem).order, summing)
@@ -260,6 +299,7 @@ class Sweeping(CpuKernel):
             in_place and problem.k < dot.group,
             bool(problem.a_zero),
             self._is_shallow(problem),
+            problem.n * problem.k * b.stored.itemsize >= _BEYOND_CACHES and rows > 1,
             together > 1,
         )
         driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a, together)
