@@ -35,13 +35,14 @@ from lowgemm.model.problem import Problem, Step
 
 _WIDE = 4  # lines of the wide operand read together
 _LOOKAHEAD = 2048  # bytes
+_SLACK = 8  # one line in this many may be a dummy, to make the rest lie alike
 _MAX_SUMS = 8192  # of one task
 _SHORT = 256  # bytes of a line, up to which its overhead matters more than how it streams
 
 
 @dataclass(frozen=True)
 class Dots(Routine):
-    """Writes sums in whole groups of `_WIDE` lines, so they need that much padding."""
+    """Writes sums in whole groups of `_WIDE` lines, and for dummy ones, so they need padding."""
 
     dot: Dot
     wide: Reader
@@ -50,6 +51,7 @@ class Dots(Routine):
     wide_is_a: bool
     summing: bool  # whether the epilogue wants the sums of the wide lines
     adjacent: bool  # whether the lines that are read together are neighbours
+    realigns: bool  # whether each group of lines has a lead-in of its own
     lookahead: int  # bytes to prefetch ahead, or 0
 
     # depth; the wide lines, their number and stride; the same for the thin; sums and their stride;
@@ -68,6 +70,10 @@ class Dots(Routine):
         # Lines taken far apart make a few long streams, which hardware prefetches best. The sums of
         # neighbours are quicker to store.
         groups = wide_count.ceil_div(_WIDE)
+        if self.realigns:  # lines this far apart start at the same place in a cache line
+            odd = wide_stride | CACHE_LINE
+            period = f.constant(CACHE_LINE) // (odd & -odd)
+            groups = (groups >= period * _SLACK).select(groups.round_up(period), groups)
         pace, apart = (_WIDE, f.constant(1)) if self.adjacent else (1, groups)
         line_step, down, across = sums_stride, sums_stride * apart, None
         if not self.wide_is_a:
@@ -79,6 +85,10 @@ class Dots(Routine):
                 line, left = wide + w * wide_stride, wide_count - w
                 distances = (apart * i for i in range(1, _WIDE))
                 lines = [line, *(line + (x < left).select(x * wide_stride, 0) for x in distances)]
+                if self.realigns:
+                    lead_in = self.wide.lead_in(
+                        f, line, wide_stride * apart, depth, self.dot.elements
+                    )
                 accs, totals = self._multiply(f, depth, lines, others, lead_in)
                 corner = sums + w * line_step
                 results = [(corner + down * i, [x]) for i, x in enumerate(self._reduce(f, accs))]
@@ -216,6 +226,7 @@ class DotProducts(CpuKernel):
         offsets = (wide.offset, 0) if wide_is_a else (0, wide.offset)
         line = seen.k * wide.stored.itemsize
         far = is_far(seen.m, seen.k, wide.stored.itemsize)
+        adjacent = not far and (thin_lines > 2 or line <= _SHORT)
         driver = DotsDriver(
             target,
             dot,
@@ -229,7 +240,8 @@ class DotProducts(CpuKernel):
                 self._most_thin(seen.n),
                 wide_is_a,
                 bool(seen.b_zero),
-                not far and (thin_lines > 2 or line <= _SHORT),
+                adjacent,
+                not adjacent and line > _SHORT and dot.sums.kind != "f",
                 _LOOKAHEAD * (far and (thin_lines > 1 or line <= 2 * _SHORT)),
             ),
             PackLines(
@@ -237,9 +249,9 @@ class DotProducts(CpuKernel):
             ),
         )
         line_bytes = depth * thin.result.itemsize + CACHE_LINE  # a lead-in shifts the last load
-        scratch = lay_out_scratch(
-            dot, rows, columns, lines=thin_lines, line_bytes=line_bytes, sums=True
-        )
+        padded = wide_lines + wide_lines // _SLACK + 2 * _WIDE
+        sizes = (padded, columns) if wide_is_a else (rows, padded)
+        scratch = lay_out_scratch(dot, *sizes, lines=thin_lines, line_bytes=line_bytes, sums=True)
         units = (unit, thin_lines) if wide_is_a else (thin_lines, unit)
         return Schedule(
             driver, scratch, rows, columns, *units, depth, rows, 4 if problem.k <= depth else 1
