@@ -9,6 +9,7 @@ from support import placed, seeded, values
 
 from lowgemm.api import execute
 from lowgemm.compat import mkldnn
+from lowgemm.compat.buffers import Matrix
 from lowgemm.compat.mkldnn import MkldnnError
 
 every_transposition = pytest.mark.parametrize("trans", ["NN", "NT", "TN", "TT"])
@@ -188,3 +189,14 @@ def test_integers_against_onednn(trans, name, b_type, onednn):
         getattr(onednn, name)(*args, theirs, ldc, co)
         getattr(mkldnn, name)(*args, c, ldc, co)
         assert_array_equal(c, theirs)
+
+
+def test_a_view_of_a_buffer_keeps_it_alive_and_as_writable_as_it_was():
+    matrix, buffer = Matrix.of("a", np.int8, (2, 3), 4, row_major=True), np.arange(7, dtype=np.int8)
+    buffer.flags.writeable = False
+    view = matrix.inside(buffer)
+    assert view.base is buffer
+    assert not view.flags.writeable
+    assert view.tolist() == [[0, 1, 2], [4, 5, 6]]
+    with pytest.raises(ValueError, match="has 6 elements"):
+        matrix.inside(buffer[:6])

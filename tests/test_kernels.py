@@ -10,6 +10,7 @@ from support import (
     LAYOUTS,
     check,
     every_byte_kernel,
+    kernels_of,
     natural_layouts,
     placed,
     run,
@@ -20,7 +21,8 @@ from support import (
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.cpu import isa
+from lowgemm.cpu import host, isa, launch
+from lowgemm.cpu.kernels import tiled
 
 EDGES = ("start", "end")
 
@@ -138,6 +140,39 @@ def test_broadcast_batches(kernel, threads):
         b = placed(values(rng, np.int8, *b_batch, 99, 130), b_layout)
         check(kernel, a, b, a_zero=values(rng, np.int8, *a_batch, m, 1))
         check(kernel, a.copy(), b)
+
+
+@every_byte_kernel
+@pytest.mark.parametrize("edge", EDGES)
+def test_many_tiny_matrices(kernel, edge):
+    rng = seeded(kernel.name, edge)
+    for m, n, k in [(3, 3, 3), (4, 4, 4), (2, 5, 7), (8, 17, 22)]:
+        check(kernel, *operands(kernel, rng, m, n, k, edge=edge, batch=(29,)))
+
+
+@every_byte_kernel
+@pytest.mark.parametrize("depth", [333, 1000])
+def test_many_lines_that_start_anywhere_in_a_cache_line(kernel, depth):
+    rng = seeded(kernel.name, depth)
+    for m, n in [(1, 2307), (2051, 2)]:
+        a, b = operands(kernel, rng, m, n, depth)
+        check(kernel, a, b, a_zero=3, b_zero=-5)
+
+
+@pytest.mark.parametrize("kernel", kernels_of("int8", ["tiled"]), ids=str)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_packed_rows_of_a_serve_several_blocks_of_b(kernel, threads, monkeypatch):
+    lg.set_num_threads(threads)
+    monkeypatch.setattr(host, "caches", lambda: host.Caches(16 << 10, 64 << 10))
+    monkeypatch.setattr(tiled, "_MAX_KEPT_BYTES", 800 << 10)
+    monkeypatch.setattr(launch, "_for_size_class", launch._for_size_class.__wrapped__)
+    rng = seeded(kernel.name)
+    for m, n, k in [(150, 600, 100), (1100, 520, 501)]:
+        a = placed(values(rng, np.int8, 2, m, k), "strided")
+        b, zeros = values(rng, np.int8, 2, k, n), {"b_zero": values(rng, np.int8, n)}
+        problem = lg.plan(a, b, **zeros).problem
+        assert kernel.driver(kernel.oriented(problem)[0]).keeps_a
+        check(kernel, a, b, **zeros)
 
 
 @every_byte_kernel

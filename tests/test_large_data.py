@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose, assert_array_equal
 from support import check, kernels_of, placed, posix_only, run, seeded, values
 
@@ -106,8 +107,9 @@ def endless(*shape):
             endless(10**6, 10**7), endless(10**7), output=lg.Blend(), overflow="wrap"
         ),
         lambda: lg.topk(endless(9000, 30000), endless(10**6, 30000), 1),
+        lambda: lg.matmul(sliding_window_view(np.ones(10**7, np.int64), 10**6), endless(10**6)),
     ],
-    ids=["tiled", "sweep", "dots", "topk"],
+    ids=["tiled", "sweep", "dots", "topk", "scan"],
 )
 def test_an_interrupt_ends_a_long_call_and_leaves_the_library_usable(call, threads):
     lg.set_num_threads(threads)

@@ -210,3 +210,17 @@ def test_the_cache_is_bounded_and_evicts_only_its_own_files(tmp_path, monkeypatc
         cache.write(str(number), b"code")
     assert len(list(tmp_path.iterdir())) <= 11
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_a_callers_thread_limit_holds_for_the_scan_too():
+    code = """
+        from lowgemm.cpu.runtime import pool
+
+        a = np.ones((600, 600), np.int64)
+        plan = lg.plan(a, a)
+        limit = lg.Select(workspace_limit=plan.kernel.workspace(plan.problem))
+        for product in (lg.plan(a, a, kernel=limit), lg.matmul):
+            assert (product(a, a) == 600).all() and (product(a, a) == 600).all()
+            print(pool._pool().workers)
+    """
+    assert python(code, LOWGEMM_NUM_THREADS=3).split() == ["0", "2"]

@@ -108,6 +108,19 @@ def test_the_scan_sees_every_element(layout):
         a[index] = 1
 
 
+@pytest.mark.parametrize("layout", ["rows", "padded", "strided"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_scan_in_parts_sees_every_part(layout, threads):
+    lg.set_num_threads(threads)
+    a, b = placed(np.ones((401, 503), np.int64), layout), np.ones(503, np.int64)
+    parts = -(-a.nbytes // (256 << 10))
+    edges = [-(-a.size // n) * i + j for n in (parts, 9) for i in range(1, n) for j in (-1, 0)]
+    for place, outlier in zip([0, *edges, a.size - 1], itertools.cycle([300, -1, 2**40])):
+        a.flat[place] = outlier
+        assert_array_equal(lg.matmul(a, b), a @ b)
+        a.flat[place] = 1
+
+
 def test_the_worked_example_of_int16_wrapping():
     x = np.full(3, 127, np.int8)
     assert lg.matmul(x, x, dtype=np.int16, overflow="wrap") == -17149

@@ -140,7 +140,7 @@ class Work(Routine):
         with f.loop(0, threads) as distance, f.repeat() as leave_if:
             owner = seats[(number + distance) % threads]
             task = f.atomic("add", owner.member("next_task").address, 1)
-            leave_if(task >= owner.end_task)
+            leave_if((task >= owner.end_task) | job.cancelled.ne(0))
             f.call_address(job.run_task, None, job_address, task, number, is_first)
             is_first.set(0)
 
@@ -301,7 +301,8 @@ def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None
         if shared:
             f.run(share, job.address)
         else:
-            with f.loop(0, job.tasks) as task:
+            with f.block() as leave_if, f.loop(0, job.tasks) as task:
+                leave_if(job.cancelled.ne(0))
                 f.call_address(job.run_task, None, job.address, task, 0, task.eq(0).to(I64))
 
 

@@ -78,8 +78,6 @@ class RunTask(Routine):
                 stop.set((start + (each + (index < extra).to(I64)) * unit).min(size))
             return start.get(), stop - start
 
-        with f.when(job.cancelled.ne(0)):
-            f.ret()
         notes = Ref(f, job.scratch + job.scratch_stride * seat, Notes)
         with f.when(is_first.ne(0)):
             notes.packed.start, notes.kept.start, notes.unreported = -1, -1, 0

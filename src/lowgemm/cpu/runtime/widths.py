@@ -92,7 +92,7 @@ class ScanPart(Routine):
         task = job.threads.eq(1).select(job.tasks - 1 - task, task)
         array, done = Ref(f, job.array, NdArray), f.variable(task * job.per_task)
         stop, width = (done + job.per_task).min(job.total), f.variable(0)
-        with f.when((job.cancelled | (job.flags & scan.SETTLED)).ne(0)):
+        with f.when((job.flags & scan.SETTLED).ne(0)):
             f.ret()
         with f.when(job.poll.ne(0)):
             f.call_address(job.poll, I64, address, 0)
