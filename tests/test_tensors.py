@@ -50,6 +50,7 @@ def test_parameters_and_out_may_be_tensors_and_no_reference_is_kept():
     expected = reference.matmul(**{name: x.numpy() for name, x in given.items()})
     given["out"] = torch.zeros(3, 5, dtype=torch.int32).T
     lg.matmul(**given)
+    lg.matmul(given["a"], given["b"])
     watched = [*given.values(), np.dtype(np.int8), np.dtype(np.int32)]
     gc.collect()
     before = list(map(sys.getrefcount, watched))

@@ -110,7 +110,10 @@ class Tiled(CpuKernel):
         streams = (
             problem.m <= 128 and not problem.packed and self._packing_b(problem).order.is_across
         )
-        widest = fit(problem.n, (16 if streams else 4) * dot.columns, dot.columns)
+        in_order = problem.packed and problem.m <= 2 * dot.rows  # whole panels, as they are stored
+        widest = fit(
+            problem.n, (16 if streams else 1 if in_order else 4) * dot.columns, dot.columns
+        )
         deepest = min(room // widest, dot.max_steps * dot.group, self.deepest)
         depth = fit(problem.k, deepest, dot.elements)
         return depth, fit(problem.n, min(room // depth, MAX_COLUMNS), dot.columns)
