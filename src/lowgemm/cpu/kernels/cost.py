@@ -95,10 +95,11 @@ def epilogue(dot: Dot, problem: Problem) -> float:
 
 
 def memory(problem: Problem) -> float:
-    """The same for every method."""
+    """The same for every method, but it decides how many threads pay."""
     m, n, k = problem.m, problem.n, problem.k
     sizes = ((m * k, problem.a), (k * n, problem.b), (m * n, problem.out))
-    return 0.0073 * sum(count * layout.dtype.itemsize for count, layout in sizes)
+    nbytes = sum(count * layout.dtype.itemsize for count, layout in sizes)
+    return nbytes * (0.021 if nbytes > host.caches().l2 else 0.0073)
 
 
 def handing_over(problem: Problem) -> float:
