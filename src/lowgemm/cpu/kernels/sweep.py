@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
@@ -38,7 +38,6 @@ _MAX_ROWS = 32  # of one task, unless their sums fit the nearest cache anyway
 _TOGETHER = 12
 _LOOKAHEAD = 1024  # bytes
 _BEYOND_CACHES = 64 << 20  # bytes of a size class
-_FLOAT_DEPTH = 1024  # of a slab; it decides the order of summation, so the rows must not
 
 
 class _Arguments(NamedTuple):
@@ -87,14 +86,9 @@ class Sweep(Routine):
     def _pass(self, f: Function, s: _Arguments, ks: Span, lines: Span) -> None:
         """Every row of A, past one block of B."""
         dot = self.dot
-        # Rows of B that lie far apart make long streams. The rows of one group cannot.
-        first, apart = ks.start, f.constant(1)
-        if dot.group == 1 and ks.count is None and not self.shallow:
-            first, apart = ks.start // ks.width, s.depth // ks.width
-        b, stride = s.b + first * s.b_stride, s.b_stride * apart
-        groups = self.b.interleaved(f, dot, b, stride, replace(ks, start=f.constant(0)), lines)
+        groups = self.b.interleaved(f, dot, s.b, s.b_stride, ks, lines)
         if self.prefetches and lines.count is None:
-            self._prefetch(f, s, b, stride, apart.eq(1).select(ks.width, 1), ks.width, lines)
+            self._prefetch(f, s, ks, lines)
         starts = self._starts(f, groups, s.column_sums, lines, (s.resume | ks.start).ne(0))
         # Integers go on from the stored sums. Floats are more accurate if summed apart.
         can_resume = dot.registers == 1 and dot.sums.kind != "f" and not self.a_offset
@@ -105,26 +99,16 @@ class Sweep(Routine):
                 if adding and can_resume:
                     places = (address + v * x.nbytes for v, x in enumerate(starts))
                     accs = [f.load(x, dot.sums, dot.lanes, count=lines.count) for x in places]
-                a = s.a + row * s.a_stride + first * self.a.stored.itemsize
-                accs = self._row(f, a, apart, ks, groups, accs)
+                accs = self._row(f, s.a + row * s.a_stride, ks, groups, accs)
                 store_sums(f, [(address, accs)], adding and not can_resume, lines.count)
 
-    def _prefetch(
-        self,
-        f: Function,
-        s: _Arguments,
-        b: Value,
-        stride: Value,
-        advance: Value,
-        rows: int,
-        lines: Span,
-    ) -> None:
-        """Further along each row, and past its end in the row that follows, `advance` rows on."""
+    def _prefetch(self, f: Function, s: _Arguments, ks: Span, lines: Span) -> None:
+        """Further along each row, and past their ends in the next block of rows."""
         size = self.b.stored.itemsize
         ahead, length = lines.start * size + _LOOKAHEAD, s.columns * size
-        ahead += (ahead >= length).select(s.b_stride * advance - length, 0)
-        for row, offset in product(range(rows), range(0, lines.width * size, CACHE_LINE)):
-            f.prefetch(b + ahead + stride * row + offset)
+        ahead += (ahead >= length).select(s.b_stride * ks.width - length, 0)
+        for row, offset in product(range(ks.width), range(0, lines.width * size, CACHE_LINE)):
+            f.prefetch(s.b + ahead + s.b_stride * (ks.start + row) + offset)
 
     def _depth_spans(self, f: Function, depth: Value) -> Iterator[Span]:
         """Only the last group of a span can be short."""
@@ -155,17 +139,11 @@ class Sweep(Routine):
         return [total * -self.a_offset if self.a_offset else dot.zero(f) for total in totals]
 
     def _row(
-        self,
-        f: Function,
-        a: Value,
-        apart: Value,
-        ks: Span,
-        groups: list[list[Value]],
-        accs: list[Value],
+        self, f: Function, a: Value, ks: Span, groups: list[list[Value]], accs: list[Value]
     ) -> list[Value]:
         dot = self.dot
         for number, group in enumerate(groups):
-            address = a + apart * (number * dot.group * self.a.stored.itemsize)
+            address = a + (ks.start + number * dot.group) * self.a.stored.itemsize
             if ks.count is None or group is not groups[-1] or self.a_padded:
                 factor = self.a.broadcast(f, dot, address)
             else:
@@ -282,7 +260,6 @@ class Sweeping(CpuKernel):
         columns = fit(problem.n, room // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
         depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
-        depth = fit(problem.k, _FLOAT_DEPTH, dot.elements) if dot.sums.kind == "f" else depth
         if not in_place:
             summing = bool(problem.b_zero or b.offset)
             pack_a = PackLines(target, dot, a, self._packing(problem).order, summing)
@@ -299,7 +276,7 @@ class Sweeping(CpuKernel):
             in_place and problem.k < dot.group,
             bool(problem.a_zero),
             self._is_shallow(problem),
-            problem.n * problem.k * b.stored.itemsize >= _BEYOND_CACHES and rows > 1,
+            problem.n * problem.k * b.stored.itemsize >= _BEYOND_CACHES,
             together > 1,
         )
         driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a, together)
