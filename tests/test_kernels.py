@@ -215,13 +215,13 @@ def test_both_sides_of_the_overflow_bound(kernel, x, y, last_safe):
 def test_packed(layout, types):
     rng = seeded(layout, str(types))
     lg.set_num_threads(3)
-    for m, n, k in [*rng.integers(1, 150, (25, 3)), (13, 300, 4500), (1, 2500, 300)]:
+    for m, n, k in [*rng.integers(1, 150, (25, 3)), (13, 300, 4500), (1, 2500, 300), (9, 8, 70)]:
         a, b = placed(values(rng, types[0], m, k)), placed(values(rng, types[1], k, n), layout)
         packed = lg.pack(b)
         assert_array_equal(packed, b, strict=True)
         plan = lg.plan(a, packed)
-        assert plan.problem.packed
-        assert plan.kernel.isa is isa.best()
+        assert plan.problem.packed == (n > 8)
+        assert plan.kernel.isa is isa.best() or n <= 8
         check(plan.kernel, a, packed)
         check(plan.kernel, a, packed, a_zero=5, b_zero=values(rng, np.int8, n))
 

@@ -16,6 +16,8 @@ from lowgemm.model.numbers import Range, as_array, factor_type
 from lowgemm.model.problem import Array, DType, PackedOperand
 from lowgemm.model.stages import Frozen
 
+_FEW_COLUMNS = 8  # panels of these would be mostly padding, so kernels read a plain copy
+
 
 class Packed(PackedOperand, Frozen):
     """An immutable snapshot of a matrix, or a batch of them, in the fastest kernel's layout.
@@ -53,6 +55,8 @@ class Packed(PackedOperand, Frozen):
         matrices = b if b.ndim > 1 else b[:, None]
         self._set(_storage=Panels.of(*isa.packer(kept), matrices, kept))
         facade = self._storage.facade(b.dtype, witness)
+        if b.size and matrices.shape[-1] <= _FEW_COLUMNS:
+            facade = matrices.mT.copy().mT
         object.__setattr__(self, "_panels", facade if b.ndim > 1 else facade[:, 0])
 
     @property
@@ -62,7 +66,9 @@ class Packed(PackedOperand, Frozen):
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
-        return int((self._lines or self._storage.storage).nbytes)
+        if self._lines:
+            return int(self._lines.nbytes)
+        return self._storage.storage.nbytes + self._panels.nbytes * bool(self._panels.strides[-1])
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -60,7 +60,8 @@ class StageKind(NamedTuple):
 class PackedOperand:
     """A right operand in a kernel's own layout.
 
-    `_panels` has its shape, type and batch strides, and points at its storage.
+    `_panels` has its shape, type and batch strides, and points at its storage. Its last stride is
+    zero, unless it holds the plain values.
     """
 
     __slots__ = ("_panels",)

@@ -250,6 +250,8 @@ class Sweeping(CpuKernel):
         )
         if not self._a_in_place(problem):
             cycles += self._packing(problem).cycles
+        elif k < dot.group:  # a masked load for each row
+            cycles += 2.5 * m * spans
         return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:

@@ -149,7 +149,8 @@ class Tiled(CpuKernel):
         # A shallow product is bound by its stores, so threads take whole rows of the result: side
         # by side, they would fault in the same pages and prefetch each other's cache lines.
         shallow = problem.k <= min(32 * dot.group, problem.m) and problem.m > 16
-        shallow &= not driver.triangular
+        cheap = problem.packed or 4 * self._packing_b(problem).cycles < self.cycles(problem)
+        shallow &= cheap and not driver.triangular
         rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
         rows, summed, lines = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band, band
         if problem.k > depth or problem.k == SIZE_CLASSES[-1]:

@@ -168,7 +168,9 @@ class _Reader:
                     f.ret(0)
                 elif slot == Slot.B:
                     call.arrays[slot] = self._attribute(given, "packed", "panels_name")
-                    self.packed.set(1)
+                    self.refuse_if(~is_array(f, call.arrays[slot]))
+                    stand_in = Ref(f, call.arrays[slot], NdArray)
+                    self.packed.set(extent(stand_in, stand_in.ndim.to(I64) - 1)[1].eq(0).to(I64))
                 elif slot == Slot.OUT:
                     self.refuse_if(given.ne(f.symbol("none")))
                 else:
@@ -206,7 +208,6 @@ class _Reader:
     def measure(self) -> None:
         """Take the sizes from the operands; `broadcast` then checks every array against them."""
         f, call, job = self.f, self.call, self.job
-        self.refuse_if(~is_array(f, call.arrays[Slot.B]))
         a, b = (Ref(f, call.arrays[slot], NdArray) for slot in (Slot.A, Slot.B))
         a_ndim, b_ndim = a.ndim.to(I64), b.ndim.to(I64)
         self.refuse_if((a_ndim.min(b_ndim) < 1) | (a_ndim.max(b_ndim) > MAX_DIMENSIONS))

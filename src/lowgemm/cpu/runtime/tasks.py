@@ -10,6 +10,8 @@ from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I64, POINTER, Value
 from lowgemm.cpu.kernels.abi import Block, Job, Launch, Notes
 
+_LEAST_ROWS = 24
+
 
 def _blocks(f: Function, size: Value, largest: Value) -> Value:
     blocks = f.variable(1)
@@ -43,13 +45,18 @@ def divide(f: Function, job: Ref) -> None:
             leave_if(
                 (tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= wanted.max(threads * 8))
             )
-            more_rows, more_columns = rows < row_units, columns < column_units
+            # Each block of rows reads or packs B again, which very few rows cannot pay for.
+            tall = job.m >= (rows + 1) * _LEAST_ROWS
+            more_rows, more_columns = (
+                (rows < row_units) & (tall | (tasks < threads)),
+                columns < column_units,
+            )
             leave_if(~(more_rows | more_columns))
             # Halve the longer side, as each cut reads the other operand once more. Columns come in
             # coarse units, so they are cut only while that leaves them even.
             even = (column_units % (columns + 1)).eq(0) | (column_units >= columns * 8)
             wider = job.n * rows > job.m * columns * launch.row_weight
-            cut_columns = more_columns & (wider & even | ~more_rows)
+            cut_columns = more_columns & (wider & (even | ~tall) | ~more_rows)
             columns.set(columns + cut_columns.to(I64))
             rows.set(rows + (~cut_columns).to(I64))
     job.row_blocks, job.column_blocks, job.item_blocks = rows, columns, items
