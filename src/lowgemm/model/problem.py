@@ -21,7 +21,7 @@ BFLOAT16: DType = np.dtype(np.uint16)  # NumPy has no such type, so its bits tra
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
 # a whole class of shapes. They lie closest where the best method changes. The last class is open.
-SIZE_CLASSES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, *(128 << n for n in range(8)))
+SIZE_CLASSES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 96, *(128 << n for n in range(8)))
 
 
 def size_class(size: int) -> int:

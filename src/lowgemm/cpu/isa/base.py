@@ -123,7 +123,7 @@ class Dot(abc.ABC):
         """For one group of K in all tiles: bound by multiplies, their latency or loads."""
         strips, across = -(-rows // self.rows), -(-vectors // self.vectors)
         multiplies = -(-rows // self.rows_together) * self.rows_together * vectors * self.cycles
-        return max(multiplies, 3.9 * strips * across, 0.5 * strips * vectors + 0.62 * rows * across)
+        return max(multiplies, 3.9 * strips * across, 0.5 * (strips * vectors + rows * across))
 
     def ask_permission(self) -> str | None:
         """Why the operating system does not allow the instruction, if it has a say."""

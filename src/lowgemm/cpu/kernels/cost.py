@@ -28,12 +28,12 @@ class Packing(NamedTuple):
 
 def short_loads(target: Target, layout: Layout, length: int, lanes: int) -> float:
     """What reading one run costs extra, if it ends in part of a vector."""
-    return 4.1 * (length % lanes > 0 and layout.dtype.itemsize < target.maskable_bytes)
+    return 7.7 * (length % lanes > 0 and layout.dtype.itemsize < target.maskable_bytes)
 
 
 def _gather(length: int, lanes: int) -> float:
-    rest = length % min(lanes, 16)
-    return 0.37 * (length - rest) + (rest and 1.0 + 0.96 * rest)
+    rest = length % min(lanes, 23)
+    return 0.37 * (length - rest) + (rest and 1.3 + 2.1 * rest)
 
 
 def _cheapest(
@@ -65,8 +65,8 @@ def pack_lines(target: Target, dot: Dot, layout: Layout, lines: int, depth: int)
 
     def arranging(across: bool) -> float:
         if across:
-            return 44 + ceil_div(lines, dot.lanes) * (5.0 * dot.lanes * steps + 5.5 * groups)
-        return 2.1 + lines * (1.6 + 1.3 * steps)
+            return 28 + ceil_div(lines, dot.lanes) * (5.0 * dot.lanes * steps + 9.7 * groups)
+        return 2.4 + lines * (3.2 + 0.86 * steps)
 
     return _cheapest(target, dot, layout, lines, depth, arranging)
 
@@ -76,8 +76,8 @@ def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int
 
     def arranging(across: bool) -> float:
         if across:
-            return 46 + vectors * groups * (5.6 if dot.group == 1 else 4.2)
-        return 25 + vectors * (1.4 * dot.lanes + 18 * ceil_div(groups, 4))
+            return 53 + vectors * groups * (7.2 if dot.group == 1 else 5.3)
+        return 62 + vectors * (1.6 * dot.lanes + 20 * ceil_div(groups, 4))
 
     return _cheapest(target, dot, layout, lines, depth, arranging)
 
@@ -88,9 +88,7 @@ def epilogue(dot: Dot, problem: Problem) -> float:
     )
     vectors = problem.m * ceil_div(problem.n, dot.lanes)
     return (
-        25
-        + 3.8 * vectors * dot.registers
-        + strided * (0.83 * vectors + 1.7 * problem.m * problem.n)
+        32 + 3.8 * vectors * dot.registers + strided * (1.8 * vectors + 1.7 * problem.m * problem.n)
     )
 
 

@@ -191,9 +191,11 @@ class DotProducts(CpuKernel):
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
         thin, steps = seen.n, ceil_div(problem.k, dot.elements)
         wide, passes = round_up(seen.m, _WIDE), ceil_div(thin, self._most_thin(seen.n))
-        step = max(1.2 * thin * dot.cycles, 0.93 * passes)
-        reducing = (1.3 if seen is problem else 1.1) * thin * dot.registers + 3.2 * passes
-        cycles = 54 + wide * (steps * step + reducing)
+        step = max(1.2 * thin * dot.cycles, 0.54 * passes)
+        if passes > 1 and steps > 64:  # the thin lines no longer stay in L1
+            step += 0.1 * thin
+        reducing = (1.4 if seen is problem else 1.4) * thin * dot.registers + 2.4 * passes
+        cycles = 78 + wide * (steps * step + reducing)
         cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
         return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
 

@@ -35,6 +35,7 @@ from lowgemm.model.problem import Problem, Step
 
 _GROUPS = 4  # of depth held in registers at once: half of them, at the full width
 _MAX_ROWS = 32  # of one task, unless their sums fit the nearest cache anyway
+_WAYS = 8
 _TOGETHER = 12
 _LOOKAHEAD = 1024  # bytes
 _BEYOND_CACHES = 64 << 20  # bytes of a size class
@@ -214,6 +215,8 @@ class Sweeping(CpuKernel):
 
     def _rows(self, problem: Problem) -> int:
         """Of one task."""
+        if self._is_direct(problem) and problem.n > 512:  # they may all fall into one cache set
+            return fit(problem.m, _WAYS, 1)
         room = host.caches().l1 // 2 // (max(problem.n, self.dot.lanes) * self.dot.sums.itemsize)
         return fit(problem.m, max(_MAX_ROWS, room * self._is_direct(problem)), 1)
 
@@ -235,23 +238,24 @@ class Sweeping(CpuKernel):
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
         spans = sum(divmod(vectors, dot.span // dot.lanes))
-        interleaving = 0.56 * vectors * groups + 5.6 * spans * ceil_div(groups, _GROUPS)
+        spans += 0.63 * (n >= dot.span)  # most sizes of the class end in some narrow ones
+        interleaving = 0.5 * vectors * groups + 5.1 * spans * ceil_div(groups, _GROUPS)
         interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
-        each_row = 0.33 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
+        each_row = 0.41 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
             1.4 * vectors * dot.registers**2 + 1.2 * spans
         )
-        each_row = max(each_row, 1.1 * vectors * groups * dot.cycles)
+        each_row = max(each_row, 1.2 * vectors * groups * dot.cycles)
         if self._is_direct(problem):  # masked and unaligned sums are slow to read back
-            each_row += (ceil_div(groups, _GROUPS) - 1) * 13 * (n <= dot.lanes) + 0.17 * vectors
-            each_row += 8 * spans * (m > 12 and n > 512)  # too many streams of stores
+            each_row += (ceil_div(groups, _GROUPS) - 1) * 19 * (n <= dot.lanes) + 0.2 * vectors
+            each_row += 1.1 * vectors * (m * n > 1 << 18)  # and slow to write, beyond L2
         cycles = (
-            ceil_div(m, self._rows(problem)) * (29 / self._together(problem) + interleaving)
+            ceil_div(m, self._rows(problem)) * (15 / self._together(problem) + interleaving)
             + m * each_row
         )
         if not self._a_in_place(problem):
             cycles += self._packing(problem).cycles
         elif k < dot.group:  # a masked load for each row
-            cycles += 2.5 * m * spans
+            cycles += 1.7 * m * spans
         return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:

@@ -84,8 +84,13 @@ class Tiled(CpuKernel):
         dot, m, n = self.dot, problem.m, problem.n
         strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
         across = ceil_div(vectors, dot.vectors)
-        cycles = 74 + self.multiplying_cycles(problem)
-        cycles += 7.1 * strips * across + 1.4 * m * vectors * dot.registers
+        cycles = 120 + self.multiplying_cycles(problem)
+        cycles += 8.0 * strips * across + 1.5 * m * vectors * dot.registers
+        if vectors == 1 and self.a_in_place(problem):  # each broadcast serves only one multiply
+            flips = self.readers(problem)[0].offset
+            cycles += (0.088 if flips else 0.018) * m * ceil_div(problem.k, dot.group)
+        if problem.k % dot.group:  # the last band is copied, and B is packed with masks
+            cycles += 4.4 * min(m, 260) + 16 * vectors
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
