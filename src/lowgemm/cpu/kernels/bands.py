@@ -83,8 +83,9 @@ class TiledDriver(Driver):
         dot = self.dot
         a, a_stride = self._band_of_a(f, task, item, slab, band, copies)
         weight = slab.last.select(-self.a_offset, 0)
-        single = self.finishes_tiles or self.triangular
-        joined = None if single else band.columns <= dot.columns
+        # One call takes a row of tiles, or a column of them where rows would be very short work.
+        few = (slab.depth <= 16 * dot.group).select(3, 1) * dot.columns
+        joined = None if self.finishes_tiles or self.triangular else band.columns <= few
         for row, height in strips(f, band.rows, dot.rows, self.strip_unit, joined):
             below = f.constant(0)  # columns that lie under the diagonal
             if self.triangular:
@@ -100,7 +101,8 @@ class TiledDriver(Driver):
                 column = done.get()
                 left = band.columns - column
                 leave_if(left <= 0)
-                most = dot.columns if self.finishes_tiles else left - left % dot.columns
+                single = (height > dot.rows) | self.finishes_tiles
+                most = single.select(dot.columns, left - left % dot.columns)
                 width = (left < dot.columns).select(left, most)
                 tile = band.part(dot, row, height, column, width)
                 f.run(

@@ -1,7 +1,7 @@
 """Estimated cycles of the parts that methods share.
 
 The constants here and in each method's `cycles` were fitted together, to timings of every method
-on 2,000 random problems on a Zen 5 core. `benchmarks/selection.py` shows how well they choose.
+on 4,000 random problems on a Zen 5 core. `benchmarks/selection.py` shows how well they choose.
 """
 
 from __future__ import annotations
