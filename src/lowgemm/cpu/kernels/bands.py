@@ -61,9 +61,8 @@ class TiledDriver(Driver):
                 rows = (task.rows - first).min(height)
                 band = block.part(self.dot, kept, rows, zero, task.columns)._replace(row=first)
                 if self.keeps_a:
-                    band = band._replace(
-                        row_sums=task.row_sums + first * self.dot.line_sums.itemsize
-                    )
+                    row_sums = task.row_sums + first * self.dot.line_sums.itemsize
+                    band = band._replace(row_sums=row_sums)
                 task.report(rows * task.columns * (1 + self.triangular), slab.depth)
                 self._multiply_band(f, task, item, slab, band, b, copies)
                 if not self.finishes_tiles:

@@ -194,7 +194,7 @@ class DotProducts(CpuKernel):
         step = max(1.2 * thin * dot.cycles, 0.54 * passes)
         if passes > 1 and steps > 64:  # the thin lines no longer stay in L1
             step += 0.1 * thin
-        reducing = (1.4 if seen is problem else 1.4) * thin * dot.registers + 2.4 * passes
+        reducing = 1.4 * thin * dot.registers + 2.4 * passes
         cycles = 78 + wide * (steps * step + reducing)
         cycles += wide * passes * cost.short_loads(self.target, seen.a, problem.k, dot.elements)
         return cycles + self._packing(problem).cycles + cost.epilogue(dot, problem)
@@ -207,12 +207,8 @@ class DotProducts(CpuKernel):
         return self._packing(problem).cycles
 
     def schedule(self, problem: Problem) -> Schedule:
-        target, dot, caches, wide_is_a = (
-            self.target,
-            self.dot,
-            host.caches(),
-            self._wide_is_a(problem),
-        )
+        target, dot, caches = self.target, self.dot, host.caches()
+        wide_is_a = self._wide_is_a(problem)
         seen = problem if wide_is_a else problem.transposed()
         # The wide operand gives way on signedness: its correction needs only the thin one's sums.
         wide, thin = self.readers(seen)
@@ -229,32 +225,27 @@ class DotProducts(CpuKernel):
         line = seen.k * wide.stored.itemsize
         far = is_far(seen.m, seen.k, wide.stored.itemsize)
         adjacent = not far and (thin_lines > 2 or line <= _SHORT)
-        driver = DotsDriver(
-            target,
-            dot,
-            Epilogue.of(target, problem, dot, *offsets, folded=False),
-            problem.accumulate,
-            Dots(
-                target,
-                dot,
-                wide,
-                Reader.plain(thin.result),
-                self._most_thin(seen.n),
-                wide_is_a,
-                bool(seen.b_zero),
-                adjacent,
-                not adjacent and line > _SHORT and dot.sums.kind != "f",
-                _LOOKAHEAD * (far and (thin_lines > 1 or line <= 2 * _SHORT)),
-            ),
-            PackLines(
-                target, dot, thin, self._packing(problem).order, bool(wide.offset or seen.a_zero)
-            ),
+        dots = Dots(
+            target=target,
+            dot=dot,
+            wide=wide,
+            thin=Reader.plain(thin.result),
+            most_thin=self._most_thin(seen.n),
+            wide_is_a=wide_is_a,
+            summing=bool(seen.b_zero),
+            adjacent=adjacent,
+            realigns=not adjacent and line > _SHORT and dot.sums.kind != "f",
+            # Hardware alone keeps up with long lines that are multiplied only once.
+            lookahead=_LOOKAHEAD * (far and (thin_lines > 1 or line <= 2 * _SHORT)),
         )
+        summing = bool(wide.offset or seen.a_zero)
+        pack_thin = PackLines(target, dot, thin, self._packing(problem).order, summing)
+        finish = Epilogue.of(target, problem, dot, *offsets, folded=False)
+        driver = DotsDriver(target, dot, finish, problem.accumulate, dots, pack_thin)
         line_bytes = depth * thin.result.itemsize + CACHE_LINE  # a lead-in shifts the last load
         padded = wide_lines + wide_lines // _SLACK + 2 * _WIDE
         sizes = (padded, columns) if wide_is_a else (rows, padded)
         scratch = lay_out_scratch(dot, *sizes, lines=thin_lines, line_bytes=line_bytes, sums=True)
         units = (unit, thin_lines) if wide_is_a else (thin_lines, unit)
-        return Schedule(
-            driver, scratch, rows, columns, *units, depth, rows, 4 if problem.k <= depth else 1
-        )
+        tasks = 4 if problem.k <= depth else 1  # across slabs, each task packs the thin lines anew
+        return Schedule(driver, scratch, rows, columns, *units, depth, rows, tasks)

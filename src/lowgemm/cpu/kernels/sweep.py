@@ -35,8 +35,8 @@ from lowgemm.model.problem import Problem, Step
 
 _GROUPS = 4  # of depth held in registers at once: half of them, at the full width
 _MAX_ROWS = 32  # of one task, unless their sums fit the nearest cache anyway
-_WAYS = 8
-_TOGETHER = 12
+_WAYS = 8  # of L1, at the least
+_TOGETHER = 12  # tiny matrices in one call
 _LOOKAHEAD = 1024  # bytes
 _BEYOND_CACHES = 64 << 20  # bytes of a size class
 
@@ -237,8 +237,8 @@ class Sweeping(CpuKernel):
     def cycles(self, problem: Problem) -> float:
         dot, m, n, k = self.dot, problem.m, problem.n, problem.k
         vectors, groups = ceil_div(n, dot.lanes), ceil_div(k, dot.group)
-        spans = sum(divmod(vectors, dot.span // dot.lanes))
-        spans += 0.63 * (n >= dot.span)  # most sizes of the class end in some narrow ones
+        # Most sizes of a class end in some narrow spans.
+        spans = sum(divmod(vectors, dot.span // dot.lanes)) + 0.63 * (n >= dot.span)
         interleaving = 0.5 * vectors * groups + 5.1 * spans * ceil_div(groups, _GROUPS)
         interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
         each_row = 0.41 * vectors * groups * dot.cycles + ceil_div(groups, _GROUPS) * (
@@ -271,19 +271,18 @@ class Sweeping(CpuKernel):
             pack_a = PackLines(target, dot, a, self._packing(problem).order, summing)
         if not self._is_direct(problem):
             finish = Epilogue.of(target, problem, dot, a.offset, b.offset, folded=True)
-        from_rows = a if in_place else Reader.plain(a.result)
         sweep = Sweep(
-            target,
-            dot,
-            from_rows,
-            b,
-            a.offset,
-            not in_place or dot.group == 1,
-            in_place and problem.k < dot.group,
-            bool(problem.a_zero),
-            self._is_shallow(problem),
-            problem.n * problem.k * b.stored.itemsize >= _BEYOND_CACHES,
-            together > 1,
+            target=target,
+            dot=dot,
+            a=a if in_place else Reader.plain(a.result),
+            b=b,
+            a_offset=a.offset,
+            a_padded=not in_place or dot.group == 1,
+            a_short=in_place and problem.k < dot.group,
+            summing=bool(problem.a_zero),
+            shallow=self._is_shallow(problem),
+            prefetches=problem.n * problem.k * b.stored.itemsize >= _BEYOND_CACHES,
+            batched=together > 1,
         )
         driver = SweepDriver(target, dot, finish, problem.accumulate, sweep, pack_a, together)
         line_bytes = 0 if in_place else depth * a.result.itemsize

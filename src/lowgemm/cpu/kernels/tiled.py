@@ -32,7 +32,7 @@ from lowgemm.model.problem import SIZE_CLASSES, Problem, Step
 _MAX_SUMS_BYTES = 2 << 20
 MAX_COLUMNS = 2048
 _TALL_BLOCK = 4096
-_MAX_KEPT_BYTES = 5 << 20
+_MAX_KEPT_BYTES = 5 << 20  # of packed rows of A
 
 
 class Tiled(CpuKernel):
@@ -90,7 +90,7 @@ class Tiled(CpuKernel):
             flips = self.readers(problem)[0].offset
             cycles += (0.088 if flips else 0.018) * m * ceil_div(problem.k, dot.group)
         if problem.k % dot.group:  # the last band is copied, and B is packed with masks
-            cycles += 4.4 * min(m, 260) + 16 * vectors
+            cycles += 4.4 * min(m, 256) + 16 * vectors
         if self._is_triangular(problem):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
@@ -112,13 +112,12 @@ class Tiled(CpuKernel):
         dot, b = self.dot, self.readers(problem)[1]
         stored = prepacked.panel_type(b.values) if problem.packed else b.result
         room = host.caches().l2 // 2 // stored.itemsize
-        streams = (
-            problem.m <= 128 and not problem.packed and self._packing_b(problem).order.is_across
-        )
-        in_order = problem.packed and problem.m <= 2 * dot.rows  # whole panels, as they are stored
-        widest = fit(
-            problem.n, (16 if streams else 1 if in_order else 4) * dot.columns, dot.columns
-        )
+        panels = 4
+        if problem.packed and problem.m <= 2 * dot.rows:
+            panels = 1  # nothing is reused, so they pass whole, as they are stored
+        elif not problem.packed and problem.m <= 128 and self._packing_b(problem).order.is_across:
+            panels = 16
+        widest = fit(problem.n, panels * dot.columns, dot.columns)
         deepest = min(room // widest, dot.max_steps * dot.group, self.deepest)
         depth = fit(problem.k, deepest, dot.elements)
         return depth, fit(problem.n, min(room // depth, MAX_COLUMNS), dot.columns)
@@ -131,20 +130,16 @@ class Tiled(CpuKernel):
         depth, columns = self._block(problem)
         if self.a_in_place(problem) or self._is_triangular(problem):
             return 0
-        row_bytes = ceil_div(max(problem.k, 1), depth) * padded_stride(
-            self.line_bytes(problem, depth)
-        )
-        rows = _MAX_KEPT_BYTES // row_bytes
+        slabs = ceil_div(max(problem.k, 1), depth)
+        rows = _MAX_KEPT_BYTES // (slabs * padded_stride(self.line_bytes(problem, depth)))
         pays = problem.n > columns and rows >= 2 * columns and problem.k < SIZE_CLASSES[-1]
         return rows * pays
 
     def schedule(self, problem: Problem) -> Schedule:
         dot, driver, (depth, columns) = self.dot, self.driver(problem), self._block(problem)
         # A band's sums and its copy of A stay in L1, but transposing takes whole cache lines of A.
-        sums_bytes, line_bytes = (
-            padded_stride(columns * dot.sums.itemsize),
-            self.line_bytes(problem, depth),
-        )
+        sums_bytes = padded_stride(columns * dot.sums.itemsize)
+        line_bytes = self.line_bytes(problem, depth)
         row_bytes = sums_bytes * bool(driver.epilogue) + padded_stride(line_bytes)
         band = max(2 * dot.rows, fit(problem.m, host.caches().l1 // 2 // row_bytes, dot.rows))
         if driver.pack_a.order.is_across:
@@ -214,16 +209,18 @@ class Tiled(CpuKernel):
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
         triangular = self._is_triangular(problem)
         drains = problem.k >= 32 * dot.group and problem.stores and problem.out.dtype.itemsize > 1
-        by_tile = finish is not None and (triangular or drains)
-        parts = (
-            tile,
-            pack_a,
-            pack_b,
-            in_place,
-            keeps,
-            a.offset,
-            by_tile,
-            dot.strip_unit,
-            triangular,
+        return TiledDriver(
+            target=target,
+            dot=dot,
+            epilogue=finish,
+            accumulate=problem.accumulate,
+            tile=tile,
+            pack_a=pack_a,
+            pack_b=pack_b,
+            a_in_place=in_place,
+            keeps_a=keeps,
+            a_offset=a.offset,
+            finishes_tiles=finish is not None and (triangular or drains),
+            strip_unit=dot.strip_unit,
+            triangular=triangular,
         )
-        return TiledDriver(target, dot, finish, problem.accumulate, *parts)

@@ -47,10 +47,8 @@ def divide(f: Function, job: Ref) -> None:
             )
             # Each block of rows reads or packs B again, which very few rows cannot pay for.
             tall = job.m >= (rows + 1) * _LEAST_ROWS
-            more_rows, more_columns = (
-                (rows < row_units) & (tall | (tasks < threads)),
-                columns < column_units,
-            )
+            more_rows = (rows < row_units) & (tall | (tasks < threads))
+            more_columns = columns < column_units
             leave_if(~(more_rows | more_columns))
             # Halve the longer side, as each cut reads the other operand once more. Columns come in
             # coarse units, so they are cut only while that leaves them even.

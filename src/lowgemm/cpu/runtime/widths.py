@@ -137,10 +137,8 @@ class MeasureWidths(Routine):
         with f.loop(0, call.job.slots.min(Slot.STAGE)) as slot:
             number = call.key.types[slot].to(I64) - 1
             matters = (slot < Slot.OUT) | checked & (slot.ne(Slot.OUT) | accumulates)
-            job, scanner = (
-                call.job,
-                f.load(f.symbol("scanners") + number.max(0).min(_INTEGERS[-1].num) * 8, POINTER),
-            )
+            job, known = call.job, number.max(0).min(_INTEGERS[-1].num)
+            scanner = f.load(f.symbol("scanners") + known * POINTER.itemsize, POINTER)
             hopeful = (slot < Slot.OUT) & (job.m.min(job.n).min(job.k) >= _LARGE) & scanner.ne(0)
             hopeful &= job.m.max(job.n) <= f.constant(_MOST_BYTES) // job.k.max(_LARGE)
             hopeful &= call.key.types[Slot.A] <= _INTEGERS[-1].num + 1  # not a linear layer's
