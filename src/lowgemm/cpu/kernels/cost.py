@@ -97,7 +97,7 @@ def memory(problem: Problem) -> float:
     m, n, k = problem.m, problem.n, problem.k
     sizes = ((m * k, problem.a), (k * n, problem.b), (m * n, problem.out))
     nbytes = sum(count * layout.dtype.itemsize for count, layout in sizes)
-    return nbytes * (0.021 if nbytes > host.caches().l2 else 0.0073)
+    return nbytes * (0.016 if nbytes > host.caches().l2 else 0.0073)
 
 
 def handing_over(problem: Problem) -> float:
