@@ -1,7 +1,8 @@
 """Hunts for cliffs: seeded random problems through every interface, beside the best correct peer.
 
 Sizes run from 1 to 5,000, with primes and powers of two; operands come in every storage order.
-Under LOWGEMM_ISA=avx2, set ONEDNN_MAX_CPU_ISA=AVX2 too, and pass --only-torch.
+Under LOWGEMM_ISA=avx2, pass --only-torch and cap torch too: ONEDNN_MAX_CPU_ISA=AVX2,
+FBGEMM_ENABLE_INSTRUCTIONS=AVX2 and ATEN_CPU_CAPABILITY=avx2.
 """
 
 import argparse

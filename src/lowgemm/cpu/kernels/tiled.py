@@ -167,10 +167,11 @@ class Tiled(CpuKernel):
             sums=bool(driver.epilogue),
         )
 
-        # Within one slab, a thread packs B once for all its rows, so short tasks cost nothing.
-        # Otherwise each task packs it anew, which few rows cannot pay for twice.
-        short = problem.k <= depth and problem.m > 512 and not driver.keeps_a
-        tasks = 16 if short else 2 if driver.keeps_a or driver.triangular else 4
+        # Within one slab, a thread packs B once for all its rows, so short tasks cost nothing,
+        # unless they are so short that they change hands, and cache lines with them, on every call.
+        # Across slabs each task packs B anew, which few rows cannot pay for twice.
+        short = problem.k <= depth and problem.m > 512 and not (driver.keeps_a or shallow)
+        tasks = 16 if short else 2 if shallow or driver.keeps_a or driver.triangular else 4
         if problem.k > depth and problem.n <= columns and problem.m <= 512 and not problem.packed:
             tasks = 1
         mirror = Mirror(self.target, dot, None, False, problem.out.dtype.itemsize)
