@@ -68,9 +68,9 @@ def with_progress(call: Call, context: Context) -> Any:
 
 
 def multiply(given: Call, context: Context) -> Any:
-    torch = sys.modules.get("torch")
     if uses_gpu(given):
         return gpu_path().multiply(given, context)
+    torch = sys.modules.get("torch")
     from_torch = torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor))
     in_bfloat16 = isinstance(given.output, Dequantize) and given.output.dtype == BFLOAT16
     call, result = given, None

@@ -144,10 +144,8 @@ def _setup(
 
 def _blend(call: _Setup, a: Array, b: Array, c: Array, offset: Array | None) -> None:
     _, _, _, _, alpha, beta, a_zero, b_zero = call
-    if alpha == 1.0 and beta in (
-        0.0,
-        1.0,
-    ):  # nothing needs rounding, so no stage unless it saturates
+    # Then nothing needs rounding, so there is no stage unless it saturates.
+    if alpha == 1.0 and beta in (0.0, 1.0):
         # Without a bias, kernels can write their sums straight to `c`.
         bias = None if offset is not None and offset.size == 1 and not offset.item() else offset
         try:

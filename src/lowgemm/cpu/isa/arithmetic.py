@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from typing import ClassVar
 
 from lowgemm.cpu.codegen import shuffles
@@ -24,6 +25,21 @@ class Bytes(Dot):
     def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
         ones = f.constant(1, self.partner(values.dtype), values.lanes)
         return self.rows_of(self.multiply(f, self.for_rows(line_sums), ones, values))[0]
+
+
+class MixedBytes(Bytes):
+    """Built on a multiply-add of four unsigned bytes by four signed ones."""
+
+    group = 4
+
+    def partner(self, factor: DType) -> DType:
+        return U8 if factor == I8 else I8
+
+    @abc.abstractmethod
+    def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value: ...
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return self.quads(f, acc, a, b) if a.dtype == U8 else self.quads(f, acc, b, a)
 
 
 class Pairs(Dot):

@@ -2,7 +2,7 @@
 
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I8, I16, I32, U8, DType, Value
+from lowgemm.cpu.codegen.values import I16, I32, Value
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
 from lowgemm.model.numbers import Range
@@ -18,19 +18,14 @@ class Bytes(Vpmaddwd, arithmetic.WidenedBytes):
     """`vpmaddubsw` would take bytes as they are, but it saturates each pair at 16 bits."""
 
 
-class Vpmaddubsw(arithmetic.Bytes):
+class Vpmaddubsw(arithmetic.MixedBytes):
     """Bytes as they are, for a B so small that no pair can saturate: 2 * 255 * 64 < 2**15."""
 
     name = "int7"
-    group = 4
     tiled_only = True
     b_values = Range(-64, 63)
 
-    def partner(self, factor: DType) -> DType:
-        return U8 if factor == I8 else I8
-
-    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
-        unsigned, signed = (a, b) if a.dtype == U8 else (b, a)
+    def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value:
         pairs = f.call("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed, lanes=16)
         return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.like(1), lanes=8)
 

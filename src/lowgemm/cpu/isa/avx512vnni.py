@@ -3,21 +3,13 @@
 from dataclasses import replace
 
 from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I8, I32, U8, U32, U64, DType, Value
+from lowgemm.cpu.codegen.values import I32, U32, U64, Value
 from lowgemm.cpu.isa import arithmetic, avx512
 from lowgemm.cpu.isa.base import Isa
 
 
-class Vpdpbusd(arithmetic.Bytes):
-    """Multiplies unsigned bytes by signed ones."""
-
-    group = 4
-
-    def partner(self, factor: DType) -> DType:
-        return U8 if factor == I8 else I8
-
-    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
-        unsigned, signed = (a, b) if a.dtype == U8 else (b, a)
+class Vpdpbusd(arithmetic.MixedBytes):
+    def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpbusd.{8 * acc.nbytes}"
         return f.call(name, I32, acc, unsigned, signed, lanes=acc.lanes)
 

@@ -107,9 +107,8 @@ class ShiftRows(Routine):
                 for i, vector in enumerate(shuffles.split(values, dot.elements)):
                     x = vector + (inside.select(own_extra, 0) + self.shift)
                     f.store(line + span.start + i * dot.elements, x)
-                    second = (inside.select(x, 0).view(U64) >> 32).view(
-                        I8
-                    )  # a1 under a0, and zeros
+                    # a1 under a0, and zeros
+                    second = (inside.select(x, 0).view(U64) >> 32).view(I8)
                     terms[i].set(dot.multiply(f, terms[i], x, second))
             term = functools.reduce(Value.__add__, (x.get() for x in terms))
             # The column terms hold the product of the two shifts already.

@@ -112,10 +112,8 @@ def _blocks(f: Function, depth: Value) -> Iterator[Span]:
 
 
 def _hadamard(f: Function, block: Value, span: Span) -> Value:
-    lanes, widest = (
-        range(span.width),
-        span.width if span.count is None else min(span.width, HADAMARD // 2),
-    )
+    lanes = range(span.width)
+    widest = span.width if span.count is None else min(span.width, HADAMARD // 2)
     for distance in (1 << bit for bit in range(widest.bit_length() - 1)):
         # x0 x1 -> x0 + x1, x0 - x1
         if distance < _LANES:  # multiplying by 1 or -1 is exact, so fusing changes nothing
