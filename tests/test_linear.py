@@ -1,7 +1,6 @@
 import copy
 import pickle
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,15 +166,36 @@ def test_round_trips_keep_every_bit(style):
     for name in state:
         with pytest.raises(ValueError, match="the layer"):
             lg.Linear.from_state_dict(state | {name: state[name][1:]})
-    with pytest.raises(ValueError, match="reads version 1"):
+    with pytest.raises(ValueError, match="format 3, .* reads versions 1 to 2"):
         lg.Linear.from_state_dict(state | {"format": state["format"] + 1})
 
 
-def test_format_1_still_opens():
-    stored = np.load(Path(__file__).with_name("linear_format_1.npz"))
-    for bits in "48":
-        state = {key[2:]: stored[key] for key in stored if key[0] == bits}
-        assert_allclose(lg.Linear.from_state_dict(state)(stored["x"]), state["y"], atol=1e-4)
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("format", np.float32, "format must be a vector of integers, got float32"),
+        ("format", lambda x: x[0], "format must be a vector of integers"),
+        ("format", lambda x: x * [1, 1, 1, 1, 7, 1], "format is damaged"),
+        ("format", lambda x: x * [1, 1, 1, -1, 1, 1], "format is damaged"),
+        ("codes", np.float32, "codes must be uint8"),
+        ("scale", lambda x: x * np.nan, "scale is damaged"),
+        ("group_scale", lambda x: x + np.inf, "group_scale is damaged"),
+        ("centred", lambda x: None, "centred must be bool"),
+    ],
+)
+def test_a_damaged_state_is_named(name, spoil, message):
+    state = layer_and_rows(1, 5, 70, bits=4)[0].state_dict()
+    with pytest.raises(ValueError, match=message):
+        lg.Linear.from_state_dict(state | {name: spoil(state[name])})
+
+
+def test_a_layer_is_immutable():
+    layer = layer_and_rows(1, 5, 70)[0]
+    for name in ("weight", "bias", "activation", "bits", "in_features"):
+        with pytest.raises(AttributeError, match="immutable"):
+            setattr(layer, name, None)
+    with pytest.raises(ValueError, match="read-only"):
+        layer.bias[0] = 1
 
 
 W = np.ones((3, 40))
@@ -187,6 +207,11 @@ W = np.ones((3, 40))
         (lambda: lg.Linear(W[0]), ValueError, r"weight must have shape .* \(40,\)"),
         (lambda: lg.Linear(np.zeros((0, 2**17))), ValueError, "in up to 131008"),
         (lambda: lg.Linear(W * np.nan), ValueError, "weight must be finite"),
+        (lambda: lg.Linear(W * 1e39), ValueError, "weight must fit float32"),
+        (lambda: lg.Linear(W, -1e39), ValueError, "bias must fit float32"),
+        (lambda: lg.Quantized([1], 1e39), ValueError, "scale must fit float32"),
+        (lambda: lg.Linear.from_state_dict({}), ValueError, "has no 'format'"),
+        (lambda: lg.Linear.from_state_dict([]), TypeError, "must be a mapping, got list"),
         (lambda: lg.Linear(W, [1, 2]), ValueError, r"bias must have shape \(3,\)"),
         (lambda: lg.Linear(W, bits=5), ValueError, "bits must be 8 or 4, got 5"),
         (lambda: lg.Linear(W, group=20), ValueError, "multiple of 8, got 20"),

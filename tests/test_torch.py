@@ -1,6 +1,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import originals
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 from support import linux_only, python
 
 import lowgemm as lg
+from lowgemm.cpu import isa
 
 torch = originals.module("torch")
 nn = torch.nn
@@ -88,12 +91,8 @@ def test_a_model_is_replaced_in_place_and_stays_accurate(dtype):
     assert (model[0].weight.dtype, model(x).dtype) == (dtype, dtype)
     assert error(model(x), expected) < 0.03
     report = lgt.report(model)
-    assert [(row.name, row.activation) for row in report] == [
-        ("0", "gelu"),
-        ("2", None),
-        ("4", None),
-    ]
-    assert all(0.001 < row.error < 0.02 for row in report)
+    assert [row.name for row in report] == ["0", "2", "4"]
+    assert all(0.001 < row.error < row.worst_error < 0.02 for row in report)
     assert "128 x 70" in str(report)
 
 
@@ -116,30 +115,60 @@ def test_a_failure_leaves_the_model_as_it_was():
     assert [type(x) for x in model] == [type(x) for x in mlp()]
 
 
-def test_an_activation_is_fused_only_where_that_changes_nothing():
+def test_the_report_shows_an_output_that_the_total_hides():
+    linear = nn.Linear(256, 10)
+    linear.weight.data[0] /= 1000
+    module = lgt.quantize(linear)
+    assert module.worst_error < 0.02
+    linear.weight.data[0] *= 2
+    module.measure(linear.weight)
+    (row,) = lgt.report(module)
+    assert row.error < 0.01 < 0.4 < row.worst_error < 0.6
+    assert f"{row.worst_error:.2%}" in str(lgt.report(module))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_only_linear_layers_change_and_forward_is_never_run(fuse):
     class Block(nn.Module):
-        def __init__(self, forward):
+        def __init__(self):
             super().__init__()
-            self.dense, self.act, self.step = nn.Linear(8, 8), nn.SiLU(), forward
+            self.net, self.calls = nn.Sequential(nn.Linear(8, 8), nn.ReLU()), 0
+            self.dense, self.act = nn.Linear(8, 8), nn.SiLU()
 
         def forward(self, x):
-            return self.step(self, x)
+            self.calls += 1
+            h = self.net[0](x)
+            h = self.dense(h + self.net[1](h))
+            return self.act(h) if self.training else h
 
-    shared, relu = nn.Linear(8, 8), nn.ReLU()
-    cases = [
-        (Block(lambda s, x: s.act(s.dense(x)) * x), ["silu"]),
-        (Block(lambda s, x: s.act(y := s.dense(x)) + y), [None]),
-        (Block(lambda s, x: s.act(s.dense(s.act(x)))), [None]),
-        (Block(lambda s, x: s.act(s.dense(x)) if x.sum() > 0 else s.dense(x)), [None]),
-        (nn.Sequential(shared, nn.ReLU(), shared), [None]),
-        (nn.Sequential(nn.Linear(8, 8), relu, nn.LayerNorm(8), relu), ["relu"]),
-        (nn.Sequential(nn.Linear(8, 8), nn.LeakyReLU()), [None]),
-    ]
-    for model, fused in cases:
-        x = torch.randn(5, 8)
-        expected = model(x)
-        assert [row.activation for row in lgt.report(lgt.quantize(model))] == fused
-        assert error(model(x), expected) < 0.05
+    model, x = Block(), torch.randn(5, 8)
+    model.dense.eval()
+    original = copy.deepcopy(model)
+    lgt.quantize(model, fuse=fuse)
+    assert (model.calls, model.dense.fuse, model.dense.training) == (0, fuse, False)
+    for training in (True, False):
+        assert error(model.train(training)(x), original.train(training)(x)) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+def test_autocast_gives_the_type_that_a_float_layer_gives(dtype):
+    linear, x = nn.Linear(70, 50).to(dtype), torch.randn(4, 70, dtype=dtype)
+    module = lgt.quantize(linear)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = linear(x)
+        for runnable in (module, torch.compile(module, fullgraph=True, backend="eager")):
+            assert runnable(x).dtype == expected.dtype
+            assert error(runnable(x), expected) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_parameter_is_an_input_like_any_other(dtype):
+    module, x = lgt.quantize(nn.Linear(70, 50).to(dtype)), torch.randn(4, 70, dtype=dtype)
+    with torch.no_grad():
+        for call in (module, module.layer, lambda x: nn.functional.linear(x, module.weight)):
+            expected = call(x)
+            assert torch.equal(call(nn.Parameter(x)), expected)
+            assert torch.equal(call(x.clone().requires_grad_()), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -214,10 +243,177 @@ def test_round_trips_keep_every_bit(bits, tmp_path):
     loaded[1].load_state_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True))
     for same in (*loaded, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(same(x), model(x))
-    with pytest.raises(RuntimeError, match=r'Missing key.*"0\.format"'):
-        model.load_state_dict(mlp().state_dict())
-    with pytest.raises(RuntimeError, match=r"activation='gelu'.*but the state dict holds"):
-        model.load_state_dict(lgt.quantize(mlp(), fuse=False).state_dict())
+
+
+def test_a_state_dict_that_does_not_fit_is_an_error_even_if_not_strict():
+    model = lgt.quantize(mlp())
+    state = model.state_dict()
+    for target, given, message in [
+        (mlp(), state, "size mismatch for 0.weight"),
+        (model, mlp().state_dict(), "load float weights before quantizing"),
+        (model, {"0.bias": torch.ones(128)}, "not a whole quantized layer"),
+        (model, {name: x.float() for name, x in state.items()}, "cannot be cast"),
+        (model, {name: x.bfloat16() for name, x in state.items()}, "cannot be cast"),
+        (model[0], model[2].state_dict(), "but the state dict holds"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            target.load_state_dict(given, strict=False)
+
+
+def small_bert():
+    transformers = originals.module("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=99, num_hidden_layers=1, **sizes)
+    model = transformers.BertForMaskedLM(config).eval()
+    nn.init.normal_(model.cls.predictions.bias)
+    return model
+
+
+def test_from_pretrained_never_gives_random_weights(tmp_path):
+    for name in ("", "bert.encoder.layer.0.output", "cls"):
+        model = small_bert()
+        lgt.quantize(model.get_submodule(name))
+        model.save_pretrained(tmp_path / f"only {name}")
+    lgt.quantize(nn.Sequential(model := small_bert()), skip="transform")
+    model.bert.save_pretrained(tmp_path / "wrapped")
+    code = f"""if True:
+        import pathlib, sys, transformers
+        for folder in pathlib.Path({str(tmp_path)!r}).iterdir():
+            try:
+                transformers.AutoModelForMaskedLM.from_pretrained(folder)
+            except RuntimeError as error:
+                print("mismatched" in str(error), "lowgemm" in sys.modules)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines() == ["True False"] * 4
+    with pytest.raises(RuntimeError, match="mismatched"):
+        type(model).from_pretrained(tmp_path / "wrapped")
+
+
+def test_tying_weights_quantizes_the_embedding_again():
+    model, ids = lgt.quantize(small_bert()), torch.randint(0, 99, (2, 9))
+    before = model(ids).logits
+    model.tie_weights()
+    assert torch.equal(model(ids).logits, before)
+    embedding = model.get_input_embeddings().weight
+    embedding.data *= 2
+    model.tie_weights()
+    assert error(model.get_output_embeddings().weight, embedding) < 0.01
+
+
+WRITES = [
+    "p.zero_()",
+    "p.data.add_(1)",
+    "p.data += 1",
+    "p.copy_(ones)",
+    "p[0] = 1",
+    "p[1:3].mul_(2)",
+    "p.data[[0, 1]] = 1",
+    "p[p > 0] = 0",
+    "p.view(-1)[0] = 1",
+    "p.reshape(-1).fill_(1)",
+    "p.t().detach().chunk(2)[1].zero_()",
+    "next(iter(p)).zero_()",
+    "p[:2].data = ones[:2]",
+    "p.float().contiguous().cpu().zero_()",
+    "torch.add(ones, 1, out=p)",
+    "torch._foreach_add_([p], 1)",
+    "p.numpy()[0] = 1",
+    "np.asarray(p[:2])[0] = 1",
+    "nn.init.normal_(p)",
+    "nn.init.zeros_(p)",
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_a_write_in_place_raises(part, mode):
+    module = lgt.quantize(nn.Linear(6, 4))
+    for write in WRITES:
+        with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):  # noqa: PT012
+            p = getattr(module, part)
+            exec(write, globals(), {"p": p, "ones": torch.ones(p.shape)})
+    own = getattr(module, part).clone().zero_()
+    assert (type(own), own.sum()) == (torch.Tensor, 0)
+    for same in (copy.deepcopy(p), pickle.loads(pickle.dumps(p)), torch.tensor(p.tolist())):
+        assert torch.equal(same, p)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_whole_new_weight_or_bias_takes_effect(bits):
+    module, x = lgt.quantize(nn.Linear(70, 50, bias=False), bits=bits), torch.randn(4, 70)
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    before, new = compiled(x), nn.Linear(70, 50)
+    expected = lgt.quantize(new, bits=bits)(x)
+    assert torch.equal(torch.func.functional_call(module, new.state_dict(), x), expected)
+    assert torch.equal(module(x), before)
+    module.weight, module.bias = new.weight, new.bias
+    assert torch.equal(module(x), expected)
+    assert torch.equal(compiled(x), expected)
+    module.weight.data = module.weight.data + 1
+    module.bias.data = module.bias.data + 5
+    torch.testing.assert_close(module(x), expected + x.sum(1, True) + 5, rtol=0, atol=0.2)
+    with pytest.raises(ValueError, match=r"weight must be a tensor of shape \(50, 70\)"):
+        module.weight = new.weight.T
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", [str(isa.best()), "portable"])
+def test_a_saved_graph_carries_its_weights_to_any_cpu(name, tmp_path):
+    attention = nn.TransformerEncoderLayer(10, 2, 16, batch_first=True)
+    model, x = nn.Sequential(mlp(), attention).eval(), torch.randn(2, 4, 70)
+    lgt.quantize(model[0], bits=4, skip="0")
+    lgt.quantize(model)
+    exported = torch.export.export(model, (x,))
+    expected = exported.module()(x)
+    assert error(expected, model(x)) < 0.02
+    torch.export.save(exported, tmp_path / "model.pt2")
+    torch.jit.trace(model, x, check_trace=False).save(tmp_path / "traced")
+    torch.save((x, expected), tmp_path / "case")
+    code = """
+        import os, torch, lowgemm.torch
+        others = [lowgemm.torch.quantize(torch.nn.Linear(70, 128)) for _ in range(9)]
+        os.chdir(os.environ["FOLDER"])
+        x, expected = torch.load("case")
+        for model in (torch.export.load("model.pt2").module(), torch.jit.load("traced")):
+            torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-4)
+        print(len(lowgemm.torch.operators._copies) > 0)
+    """
+    repacked = python(code, FOLDER=tmp_path, LOWGEMM_ISA=name)
+    assert repacked == str(name != str(isa.best()))
+
+
+def test_a_graph_with_damaged_weights_is_an_error():
+    memory, x = lgt.quantize(nn.Linear(70, 50))._memory, torch.randn(4, 70)
+    newer, deeper = memory.clone(), memory.clone()
+    newer[0], deeper[20] = 9, 1
+    for given, outputs, message in [
+        (memory[:-64], 50, "needs .* bytes"),
+        (memory[:0], 50, "version 0"),
+        (memory.float(), 50, "uint8"),
+        (memory, 51, "expects 51 outputs"),
+        (newer, 50, "version 9"),
+        (deeper, 50, "header is damaged"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            torch.ops.lowgemm.linear(x, given, outputs)
+
+
+def test_blocks_share_one_compiled_graph():
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return x + self[0](x).to(self[0].weight.dtype)
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    graphs, x = [], torch.randn(4, 16)
+    for block in lgt.quantize(nn.ModuleList(Block(nn.Linear(16, 16)) for _ in range(12))):
+        expected = block(x)
+        block.compile(fullgraph=True, backend=backend)
+        assert torch.equal(block(x), expected)
+    assert len(graphs) == 1
 
 
 def test_it_compiles_as_one_graph_and_has_no_backward_pass():

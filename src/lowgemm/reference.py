@@ -134,11 +134,15 @@ def topk(queries: Array, corpus: Array, k: int, metric: str = "dot") -> tuple[Ar
 
 def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     """A layer's int8 rows, and the scale of each: NaN for a row that is not finite."""
-    rows = x.astype(np.float32) * weights.balance
+    x = x.astype(np.float32)
+    # A row that is too large or small for float32 is scaled first, which changes only its scale.
+    size = abs(x.astype(np.float64) * weights.balance).max(1, keepdims=True, initial=1e-300)
+    gain = size.clip(2.0**-60, 2.0**60) / size
+    rows = (x * gain * weights.balance).astype(np.float32)
     rows = hadamard(rows) if weights.rotated else rows
     largest = abs(rows).max(1, keepdims=True, initial=LEAST_ROW_RANGE)
     scale = np.where(np.isfinite(largest), largest / 127, np.nan).astype(np.float32)
-    return np.nan_to_num(np.rint(rows * (1 / scale))).astype(np.int8), scale
+    return np.nan_to_num(np.rint(rows * (1 / scale))).astype(np.int8), scale / gain
 
 
 def linear(weights: Weights, x: Array) -> Array:
@@ -146,7 +150,7 @@ def linear(weights: Weights, x: Array) -> Array:
     with np.errstate(all="ignore"):
         codes, scale = quantize_rows(weights, x)
         sums = codes @ weights.steps().T.astype(np.float64)
-        shift = x.astype(np.float64) @ weights.mean[:, None]
+        shift = x.astype(np.float64) @ weights.mean[:, None] * weights.centred
         return np.asarray(
             activate(weights.activation, sums * scale * weights.scale + shift + weights.bias)
         )

@@ -3,6 +3,9 @@
 Plain int8 rows ruin models whose activations have outliers. Three steps cure that with no
 calibration data: take out the mean of each column, which the layer applies in float; balance the
 columns between weight and input; and rotate both, which spreads an outlier over its block.
+
+The mean and the balance are shared by all outputs, so each is held back where it would make an
+output's error large against that output's own weights.
 """
 
 from __future__ import annotations
@@ -16,28 +19,77 @@ from lowgemm.model.problem import Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, zero_steps
 
-_CHUNK = 1 << 17  # weights handled at once, so that temporaries stay in cache
+_CHUNK = 1 << 16  # weights handled at once, so that temporaries stay in cache
 _LEAST_BALANCE = 1e-2  # of the greatest; a dead column must not blow its weights up
 _SHRINKS = (1.0, 0.93, 0.86)  # of a group's range, tried at 4 bits
+_LEAST_SCALE = np.finfo(np.float32).smallest_subnormal
+
+_MOST_SAY = 2  # in the mean and the balance, a row counts as at most this many median rows
+# Of a row's norm, when the mean is taken out of it. Many rows grow a little and still gain, as
+# inputs have outliers where the mean does: at 1, GPT-2's KL divergence is nearly tripled.
+_MOST_GROWTH = 1.2
+_MOST_HARM = 1.5  # an output's error on white inputs, over what it is with no conditioning
+# Added to the squared balance, in units of its mean. With the last, no harm can pass
+# _MOST_GROWTH * sqrt(1 + 1 / 2), which is under _MOST_HARM.
+_FLOORS = np.array([0, *2.0 ** np.arange(-8, 2)])
 
 
-def _chunks(weight: Array) -> Iterator[slice]:
+def _chunks(weight: Array) -> Iterator[tuple[slice, Array]]:
+    """Copies of a few rows at a time, in float64, where no square overflows or vanishes."""
     rows = max(_CHUNK // max(weight.shape[1], 1), 1)
-    return (slice(start, start + rows) for start in range(0, len(weight), rows))
+    for start in range(0, len(weight), rows):
+        part = slice(start, start + rows)
+        yield part, weight[part].astype(np.float64)
+
+
+def _norms(rows: Array) -> Array:
+    return np.asarray(np.sqrt(np.vecdot(rows, rows)))
+
+
+def _residuals(weight: Array, mean: Array, centred: Array) -> Iterator[tuple[slice, Array]]:
+    for part, rows in _chunks(weight):
+        rows -= mean
+        rows[~centred[part]] = weight[part][~centred[part]]
+        yield part, rows
+
+
+def _mean_and_balance(weight: Array) -> tuple[Array, Array, Array]:
+    """Also returns, between them, which rows the mean is to be taken out of."""
+    norms = np.concatenate([_norms(rows) for _, rows in _chunks(weight)])
+    alive = norms > 0
+    median = np.quantile(norms[alive], 0.5, method="lower") if alive.any() else 1
+    say = np.minimum(_MOST_SAY * median / np.where(alive, norms, np.inf), 1)
+    mean = sum(say[part] @ rows for part, rows in _chunks(weight)) / max(say.sum(), 1)
+    mean = np.asarray(mean, np.float32).astype(np.float64)  # as it will be stored
+    shared = np.concatenate([rows @ mean for _, rows in _chunks(weight)])
+    centred = alive & (norms**2 - 2 * shared + mean @ mean < (_MOST_GROWTH * norms) ** 2)
+
+    def squares() -> Iterator[tuple[slice, Array]]:
+        return ((part, np.square(x, out=x)) for part, x in _residuals(weight, mean, centred))
+
+    energy = sum(say[part] ** 2 @ rows for part, rows in squares())
+    spread = (energy / max(np.max(energy), np.finfo(np.float64).tiny)) ** 0.25
+    squared = np.maximum(spread, _LEAST_BALANCE) ** 2
+    # An output's error grows as |x * balance| * |residual / balance|. So a row suffers if its
+    # weights lie in columns that the others hardly use, and a floor under the balance spares it.
+    options = squared[:, None] + _FLOORS * squared.mean()
+    costs = options.mean(0) / options
+    harmless = np.ones(len(_FLOORS), bool)
+    for part, rows in squares():
+        harmless &= (rows @ costs <= (_MOST_HARM * norms[part, None]) ** 2).all(0)
+    balance = np.sqrt(options[:, harmless.argmax()])
+    return mean, centred, balance / balance.min()  # dividing by it must not overflow a scale
 
 
 def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: Any) -> Weights:
-    (rows, depth), rotated = weight.shape, condition and weight.size > 0
-    mean, balance = np.zeros(depth, np.float32), np.ones(depth, np.float32)
-    divisor = balance
+    (rows, depth), rotated = weight.shape, bool(condition) and weight.size > 0
+    weight = np.ascontiguousarray(weight)  # it is read by rows, several times
+    mean, centred = np.zeros(depth), np.zeros(rows, bool)
+    balance = divisor = np.ones(depth, np.float32)
     if rotated:
-        mean = weight.mean(0, np.float64).astype(np.float32)
-        squares = sum(
-            np.square(weight[part] - mean, dtype=np.float64).sum(0) for part in _chunks(weight)
-        )
-        spread = (squares / max(np.max(squares), np.finfo(np.float64).tiny)) ** 0.25
+        mean, centred, spread = _mean_and_balance(weight)
         # Each side takes the root of the block size, which makes the rotation orthonormal.
-        balance = (np.maximum(spread, _LEAST_BALANCE) / np.sqrt(block_sizes(depth))).astype("f4")
+        balance = (spread / np.sqrt(block_sizes(depth))).astype("f4")
         divisor = (balance * block_sizes(depth)).astype("f4")
 
     codes, scale = (
@@ -46,13 +98,16 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
     )
     shape = (rows, -(-depth // group) if group else 0)
     group_scale, group_zero = np.empty(shape, np.float16), np.empty(shape, np.uint8)
-    for part in _chunks(weight):
-        plain = (weight[part].astype(np.float32) - mean) / divisor
+    for part, residual in _residuals(weight, mean, centred):
+        # Rows of any size are brought near 1, so that float32 serves for the rest.
+        size = _norms(residual)
+        residual *= 1 / np.where(size, size, 1)[:, None]
+        plain = residual.astype(np.float32) / divisor
         plain = np.ascontiguousarray(hadamard(plain)) if rotated else plain
-        if not np.isfinite(plain).all():
-            raise ValueError("weight is too large to condition in float32; pass condition=False")
-        scale[part] = np.maximum(abs(plain).max(1, initial=0) / 127, np.finfo(np.float32).tiny)
-        plain /= scale[part, None]
+        step = abs(plain).max(1, initial=0) / 127 * size
+        # A subnormal scale is coarse, and must be rounded up for the codes to fit.
+        scale[part] = np.where(size, step + _LEAST_SCALE, 0)
+        plain *= (size / np.maximum(scale[part], _LEAST_SCALE)).astype(np.float32)[:, None]
         if group:
             codes[part], group_scale[part], group_zero[part] = _fit_groups(plain, bits, group)
         else:
@@ -61,7 +116,8 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         codes,
         scale,
         balance=balance,
-        mean=mean,
+        mean=mean.astype(np.float32),
+        centred=centred,
         rotated=rotated,
         bits=bits,
         group=group,
@@ -132,7 +188,8 @@ def from_quantized(weight: Quantized, **rest: Any) -> Weights:
             f"a weight's scale {scale.shape} and zero {zero.shape} "
             "may vary along its inputs only in groups"
         )
-    common = {"balance": balance, "mean": np.zeros(depth, np.float32), "rotated": False, **rest}
+    common = {"balance": balance, "rotated": False, **rest}
+    common |= {"mean": np.zeros(depth, np.float32), "centred": np.zeros(rows, bool)}
 
     shift = 2 ** (weight.bits - 1) * (values.dtype.kind == "i")  # to unsigned codes
     if weight.bits == 8 and not group and (zero + shift == 128).all():
@@ -145,12 +202,18 @@ def from_quantized(weight: Quantized, **rest: Any) -> Weights:
         raise ValueError(
             f"a weight's zero points must lie in the range of its {weight.bits}-bit values"
         )
+    # Groups are added up in float32. So that this cannot overflow, the row's scale takes over the
+    # exponent of its greatest group scale, which is exact. It is 0 for a row of zeros, whose sums
+    # might not cancel exactly against its zero points.
+    scale = np.broadcast_to(scale, shape)
+    exponent = np.frexp(abs(scale).max(1, initial=0))[1] - 1
+    alive = (values != weight.spread(weight.zero)).any(1)
     return Weights(
         (values.astype(np.int16) + shift).astype(np.uint8),
-        np.ones(rows, np.float32),
+        np.ldexp(alive.astype(np.float32), exponent),
         bits=weight.bits,
         group=group,
-        group_scale=np.broadcast_to(scale, shape).astype(np.float32),
+        group_scale=np.ldexp(scale, -exponent[:, None]).astype(np.float32),
         group_zero=np.broadcast_to(zero, shape).astype(np.uint8),
         **common,
     )

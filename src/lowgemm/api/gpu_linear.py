@@ -16,7 +16,7 @@ from lowgemm.api.run import Context
 from lowgemm.cuda import interop, launch, rows, tilings
 from lowgemm.model.problem import StageKind
 from lowgemm.model.stages import Dequantize
-from lowgemm.model.weights import Weights
+from lowgemm.model.weights import HADAMARD, SAFE_TERM, Weights
 
 _BLOCK = 1024
 _RESULTS = {
@@ -41,6 +41,11 @@ class DeviceLayer:
             torch.from_numpy(x).to(device)
             for x in (weights.balance, weights.mean, weights.scale, weights.bias)
         )
+        self.centred = torch.from_numpy(weights.centred).to(self.scale)
+        # The greatest input for which neither the rotated row, its product nor x @ mean overflows.
+        balance = abs(weights.balance).max(initial=1).item()
+        mean = abs(weights.mean).sum(dtype=np.float64, initial=1).item()
+        self.safe_size = min(weights.safe_row_scale() / (HADAMARD * balance), SAFE_TERM / mean)
 
     def __call__(self, given: Any, biased: bool, activation: str | None) -> Any:
         with interop.callers_stream(given):
@@ -50,17 +55,19 @@ class DeviceLayer:
             matrix = x.reshape(x.shape[:-1].numel(), self.depth)
             count, width = len(matrix), len(self.b)
             a = x.new_empty((count, width), dtype=torch.int8)
-            scales, shifts = x.new_empty((2, count, 1), dtype=torch.float32)
+            scales, shifts, units = x.new_empty((3, count, 1), dtype=torch.float32)
             if count:
                 source = (matrix, *matrix.stride(), self.depth, self.balance, self.mean)
                 launch.start(
                     rows.quantize_rows,
                     (count,),
                     *source,
+                    self.safe_size,
                     a,
                     width,
                     scales,
                     shifts,
+                    units,
                     self.rotated,
                     _BLOCK,
                 )
@@ -70,6 +77,8 @@ class DeviceLayer:
                 "scale": self.scale,
                 "row_scale": scales,
                 "shift": shifts,
+                "centred": self.centred,
+                "unit": units,
             }
             arrays |= {"offset": self.bias} if biased else {}
             # The stage stands in for the checks, and gives the result its type. `a` is padded with

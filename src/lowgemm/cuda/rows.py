@@ -7,6 +7,7 @@ from lowgemm.model import weights
 
 _STAGES = tl.constexpr(weights.HADAMARD.bit_length() - 1)
 _LEAST_RANGE = tl.constexpr(weights.LEAST_ROW_RANGE)
+_GAIN = tl.constexpr(2.0**64)  # brings a row from either end of float32's range well inside it
 
 
 @triton.jit
@@ -20,13 +21,28 @@ def _butterflies(block, ks, depth, distance: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
-def _conditioned(row, across, balance, ks, depth, rotated: tl.constexpr, BK: tl.constexpr):
-    values = tl.load(row + ks.to(tl.int64) * across, ks < depth, 0).to(tl.float32)
+def _load(row, across, ks, depth):
+    return tl.load(row + ks.to(tl.int64) * across, ks < depth, 0).to(tl.float32)
+
+
+@triton.jit
+def _gain(row, across, depth, safe_size, BK: tl.constexpr):
+    """What to multiply a row by, so that float32 neither overflows nor runs out of digits."""
+    largest = tl.zeros((BK,), tl.float32)
+    for step in range(tl.cdiv(depth, BK)):
+        values = _load(row, across, step * BK + tl.arange(0, BK), depth)
+        largest = tl.maximum(largest, tl.abs(values))
+    size = tl.max(largest, 0)
+    return tl.where(size > safe_size, 1 / _GAIN, tl.where(size < 1 / _GAIN, _GAIN, 1.0))
+
+
+@triton.jit
+def _conditioned(values, balance, ks, depth, rotated: tl.constexpr, BK: tl.constexpr):
     block = values * tl.load(balance + ks, ks < depth, 0)
     if rotated:
         for bit in tl.static_range(_STAGES):
             block = _butterflies(block, ks, depth, 1 << bit, BK)
-    return values, block
+    return block
 
 
 @triton.jit
@@ -37,21 +53,26 @@ def quantize_rows(
     depth,
     balance,
     mean,
+    safe_size,
     to,
     to_stride,
     scales,
     shifts,
+    units,
     rotated: tl.constexpr,
     BK: tl.constexpr,
 ):
     """One program for each row. It conditions the row twice, which costs less than storing it."""
     number = tl.program_id(0).to(tl.int64)
     row = x + number * down
+    gain = _gain(row, across, depth, safe_size, BK)
+    tl.store(units + number, tl.div_rn(1.0, gain))
     # Compared as integers, a NaN is greater than any number.
     largest, shift = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
     for step in range(tl.cdiv(depth, BK)):
         ks = step * BK + tl.arange(0, BK)
-        values, block = _conditioned(row, across, balance, ks, depth, rotated, BK)
+        values = _load(row, across, ks, depth) * gain
+        block = _conditioned(values, balance, ks, depth, rotated, BK)
         largest = tl.maximum(largest, block.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         shift += values * tl.load(mean + ks, ks < depth, 0)
     bits = tl.max(largest, 0)
@@ -63,7 +84,7 @@ def quantize_rows(
     inverse = tl.div_rn(1.0, scale)
     for step in range(tl.cdiv(depth, BK)):
         ks = step * BK + tl.arange(0, BK)
-        _, block = _conditioned(row, across, balance, ks, depth, rotated, BK)
+        block = _conditioned(_load(row, across, ks, depth) * gain, balance, ks, depth, rotated, BK)
         whole = (block * inverse + 12582912.0).to(
             tl.int32, bitcast=True
         )  # rounds into the low bits

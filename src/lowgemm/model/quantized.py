@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.model.numbers import Range, as_array, count, integers, reals
+from lowgemm.model.numbers import Range, as_array, count, finite_floats, integers
 from lowgemm.model.problem import Array
 from lowgemm.model.stages import Frozen
 
@@ -47,7 +47,7 @@ class Quantized(Frozen):
             raise ValueError(f"values span {tuple(Range.of_values(array))}, which is beyond 4 bits")
         if group is not None and not (count("group", group) and array.ndim):
             raise ValueError(f"group must be positive, for values with an axis; got {group}")
-        scales, zeros = reals("scale", scale).astype(np.float32), np.array(integers("zero", zero))
+        scales, zeros = float32_range("scale", scale).astype("f4"), np.array(integers("zero", zero))
         self._set(values=array, scale=scales, zero=zeros, bits=bits or 8 * array.itemsize)
         self._set(group=group, group_axis=group_axis)
         shape = list(array.shape)
@@ -76,6 +76,15 @@ class Quantized(Frozen):
         """The real numbers, in float32."""
         steps = np.subtract(self.values, self.spread(self.zero), dtype=np.float32)
         return np.asarray(steps * self.spread(self.scale))
+
+
+def float32_range(name: str, values: npt.ArrayLike) -> Array:
+    """Finite numbers that float32 can hold, copied only if they are not floats already."""
+    array = finite_floats(name, values)
+    for extreme in (array.min(initial=0), array.max(initial=0)) if array.itemsize > 4 else ():
+        if abs(extreme) > np.finfo(np.float32).max:
+            raise ValueError(f"{name} must fit float32, got {extreme}")
+    return array
 
 
 def check_bits(bits: int) -> int:

@@ -11,22 +11,23 @@ import numpy as np
 from lowgemm.model.problem import Array
 from lowgemm.model.stages import ACTIVATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no `centred`: all its outputs add x @ mean
 HADAMARD = 64  # the size of a block of the rotation
 GROUP_UNIT = 8  # groups are multiples of this, so that nibbles pair up on every instruction set
 LEAST_ROW_RANGE = 2.0**-119  # keeps a row's scale a normal float32
+SAFE_TERM = 2.0**126  # two float32 values up to this add without overflow
 MAX_FEATURES = 2**17 - HADAMARD  # 127 * 128 times this fits int32
 
-_ACTIVATIONS = (None, *ACTIVATIONS)  # by their number in the format
+NUMBERED_ACTIVATIONS = (None, *ACTIVATIONS)  # by their number in the format
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
     """For a row x, let q be (x * balance) @ H, where H is the identity unless `rotated`.
 
-    The layer gives `activation(q @ W.T + x @ mean + bias)`. Without groups, W is `codes * scale`.
-    With them, it is `(codes - group_zero / zero_steps) * group_scale * scale`, and `codes` has
-    unsigned values, one in each byte here. H is not normalised: its entries are 1 and -1.
+    The layer gives `activation(q @ W.T + centred * (x @ mean) + bias)`. Without groups, W is
+    `codes * scale`. With them, it is `(codes - group_zero / zero_steps) * group_scale * scale`, and
+    `codes` has unsigned values, one in each byte here. H is not normalised: its entries are ±1.
     """
 
     codes: Array  # (out, in)
@@ -34,6 +35,7 @@ class Weights:
     bias: Array  # (out,)
     balance: Array  # (in,)
     mean: Array  # (in,)
+    centred: Array  # (out,), bool: whether `mean` was taken out of that output's weights
     rotated: bool
     activation: str | None
     bits: int = 8
@@ -47,7 +49,7 @@ class Weights:
             self.bits,
             self.group,
             self.rotated,
-            _ACTIVATIONS.index(self.activation),
+            NUMBERED_ACTIVATIONS.index(self.activation),
         )
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         if self.bits == 4:  # even columns in the low nibbles
@@ -58,22 +60,7 @@ class Weights:
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Weights:
         """Kernels trust these shapes, so all are checked."""
-        header = np.asarray(state.get("format", [None])).tolist()
-        if header[:1] != [FORMAT_VERSION] or len(header) != 6:
-            raise ValueError(
-                f"the layer is stored in format {header}, "
-                f"but this lowgemm reads version {FORMAT_VERSION}"
-            )
-        _, depth, bits, group, rotated, activation = header
-        fits = (
-            0 <= depth <= MAX_FEATURES
-            and 0 <= group <= depth + GROUP_UNIT
-            and not group % GROUP_UNIT
-        )
-        if not (
-            fits and bits in ((4, 8) if group else (8,)) and 0 <= activation < len(_ACTIVATIONS)
-        ):
-            raise ValueError(f"the layer's format is damaged: {header}")
+        version, depth, bits, group, rotated, activation = _header(state)
 
         def array(name: str, shape: tuple[int, ...], *types: str) -> Array:
             found = np.asarray(state.get(name))
@@ -82,6 +69,8 @@ class Weights:
                     f"the layer's {name} must be {types[0]} of shape {shape}, "
                     f"got {found.dtype} of {found.shape}"
                 )
+            if found.dtype.kind == "f" and not np.isfinite(found).all():
+                raise ValueError(f"the layer's {name} is damaged: it is not finite")
             return found.astype(found.dtype.name)
 
         rows, groups = np.size(state.get("scale", ())), {}
@@ -96,14 +85,16 @@ class Weights:
             groups["group_zero"] = array("group_zero", shape, "uint8")
         scale, bias = (array(name, (rows,), "float32") for name in ("scale", "bias"))
         balance, mean = (array(name, (depth,), "float32") for name in ("balance", "mean"))
+        centred = np.ones(rows, bool) if version == 1 else array("centred", (rows,), "bool")
         return cls(
             codes,
             scale,
             bias,
             balance,
             mean,
+            centred,
             bool(rotated),
-            _ACTIVATIONS[activation],
+            NUMBERED_ACTIVATIONS[activation],
             bits,
             group,
             **groups,
@@ -119,8 +110,52 @@ class Weights:
 
     def dequantize(self) -> Array:
         """The float32 matrix that these weights stand for."""
-        plain = self.steps() * self.scale[:, None]
-        return np.asarray((hadamard(plain) if self.rotated else plain) * self.balance + self.mean)
+        # The rotation's sums, and a weight less its mean, can pass float32's range where the
+        # weight does not. So the scale's exponent is applied late, and the sum is made in halves.
+        fraction, exponent = np.frexp(self.scale[:, None])
+        plain = self.steps() * fraction
+        half = np.ldexp((hadamard(plain) if self.rotated else plain) * self.balance, exponent - 1)
+        half[self.centred] += self.mean / 2
+        return np.asarray(half * 2)
+
+    def safe_row_scale(self) -> float:
+        """Up to this scale of an input row, no term of `q @ W.T` passes `SAFE_TERM`."""
+        group_scale = 1 if self.group_scale is None else abs(self.group_scale).max(initial=0)
+        greatest_sum = max(127 * 255 * self.codes.shape[1] * float(group_scale), 1)
+        return SAFE_TERM / max(greatest_sum * float(abs(self.scale).max(initial=0)), 1)
+
+
+def _header(state: Mapping[str, Any]) -> list[int]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"the layer's state must be a mapping, got {type(state).__name__}")
+    if "format" not in state:
+        raise ValueError(f"the layer's state has no 'format', only {list(state)}")
+    stored = np.asarray(state["format"])
+    if stored.dtype.kind not in "iu" or stored.ndim != 1 or not stored.size:
+        raise ValueError(
+            f"the layer's format must be a vector of integers, got {stored.dtype} of shape "
+            f"{stored.shape}; a quantized layer's state cannot be cast to another type"
+        )
+    header: list[int] = stored.tolist()
+    if not 1 <= header[0] <= FORMAT_VERSION:
+        raise ValueError(
+            f"the layer is stored in format {header[0]}, "
+            f"but this lowgemm reads versions 1 to {FORMAT_VERSION}"
+        )
+    if len(header) != 6 or not is_valid_form(*header[1:]):
+        raise ValueError(f"the layer's format is damaged: {header}")
+    return header
+
+
+def is_valid_form(depth: int, bits: int, group: int, rotated: int, activation: int) -> bool:
+    """Whether kernels can run a layer that is described by these stored numbers."""
+    return (
+        0 <= depth <= MAX_FEATURES
+        and group in range(0, depth + GROUP_UNIT + 1, GROUP_UNIT)
+        and bits in ((4, 8) if group else (8,))
+        and rotated in (0, 1)
+        and 0 <= activation < len(NUMBERED_ACTIVATIONS)
+    )
 
 
 def zero_steps(bits: int) -> int:

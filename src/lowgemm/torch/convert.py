@@ -6,18 +6,15 @@ import fnmatch
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from lowgemm.api.linear import Linear
 from lowgemm.model.quantized import check_bits
-from lowgemm.torch import fusion
 from lowgemm.torch.module import QuantizedLinear
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
-_PROBE_ROWS = 8
 _QUIET_SECONDS = 2  # before a progress bar appears
 
 
@@ -25,9 +22,10 @@ class LayerReport(NamedTuple):
     name: str
     shape: tuple[int, int]  # (out, in)
     bits: int
-    activation: str | None  # that was fused into it
+    activation: str | None  # that the layer itself applies
     error: float  # relative to the float layer without its bias, on standard normal rows
     nbytes: int
+    worst_error: float  # of any one output, relative to that output
 
 
 class Report(tuple[LayerReport, ...]):
@@ -35,21 +33,17 @@ class Report(tuple[LayerReport, ...]):
 
     def __str__(self) -> str:
         width = max((len(row.name) for row in self), default=0) + 2
-        lines = [f"{'layer':{width}}{'out x in':>14}  bits   error  of float32  fused"]
+        lines = [f"{'layer':{width}}{'out x in':>14}  bits   error  worst output  of float32"]
         for row in self:
             rows, depth = row.shape
-            figures = (
-                f"{row.bits:4}  {row.error:6.2%}  {row.nbytes / max(4 * rows * depth, 1):10.1%}"
-            )
-            lines.append(
-                f"{row.name:{width}}{f'{rows} x {depth}':>14}  "
-                f"{figures}  {row.activation or ''}".rstrip()
-            )
+            share = row.nbytes / max(4 * rows * depth, 1)
+            figures = f"{row.bits:4}  {row.error:6.2%}  {row.worst_error:12.2%}  {share:10.1%}"
+            lines.append(f"{row.name:{width}}{f'{rows} x {depth}':>14}  {figures}")
         return "\n".join(lines)
 
 
 def report(model: nn.Module) -> Report:
-    """The error that `quantize` measured for each layer, and each one's size."""
+    """The errors that `quantize` measured for each layer, and each one's size."""
     return Report(
         LayerReport(
             name,
@@ -58,6 +52,7 @@ def report(model: nn.Module) -> Report:
             x.layer.activation,
             x.error,
             x.layer.nbytes,
+            x.worst_error,
         )
         for name, x in model.named_modules()
         if isinstance(x, QuantizedLinear)
@@ -82,7 +77,8 @@ def quantize(
         group: As for `lowgemm.Linear`.
         skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
             their names, or glob patterns.
-        fuse: Move an activation into the layer before it, where a trace proves that safe.
+        fuse: Whether a compiled graph may fuse a layer with its neighbours. Eager models are
+            never rewritten.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -95,13 +91,6 @@ def quantize(
             names.setdefault(module, []).append(name)
 
     replacements: dict[str, nn.Module] = {}
-    fused = {}
-    for path, parent in places if fuse else ():
-        own = {name for name, child in parent._modules.items() if len(names.get(child, ())) == 1}
-        for linear, following, activation in fusion.fusable(parent, own) if own else ():
-            fused[parent._modules[linear]] = activation
-            replacements[f"{path}.{following}".lstrip(".")] = nn.Identity()
-
     heads, total = _heads(model, names), sum(module.weight.numel() for module in names)
     with tqdm(
         total=total,
@@ -114,9 +103,7 @@ def quantize(
         for module, paths in names.items():
             options = (8, None) if bits == 4 and module in heads else (bits, group)
             try:
-                replacements |= dict.fromkeys(
-                    paths, _converted(module, *options, fused.get(module))
-                )
+                replacements |= dict.fromkeys(paths, _converted(module, *options, fuse))
             except (ValueError, TypeError) as error:
                 raise type(error)(f"in layer {paths[0]!r}, {error}") from error
             bar.update(module.weight.numel())
@@ -124,7 +111,7 @@ def quantize(
         if not path:
             return replacement
         parent_path, _, name = path.rpartition(".")
-        setattr(model.get_submodule(parent_path), name, replacement.train(model.training))
+        setattr(model.get_submodule(parent_path), name, replacement)
     return model
 
 
@@ -135,7 +122,8 @@ def _is_conv1d(module: nn.Module) -> bool:
 def _is_plain_linear(module: nn.Module) -> bool:
     """A subclass with its own `forward`, or a layer with hooks, does more than we could."""
     plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-    return (plain or _is_conv1d(module)) and not fusion.has_hooks(module)
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return (plain or _is_conv1d(module)) and not hooked
 
 
 def _skipped(
@@ -167,9 +155,7 @@ def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module
 
 
 @torch.no_grad()
-def _converted(
-    module: nn.Module, bits: int, group: int | None, activation: str | None
-) -> QuantizedLinear:
+def _converted(module: nn.Module, bits: int, group: int | None, fuse: bool) -> QuantizedLinear:
     stored: torch.Tensor = module.weight  # type: ignore[assignment]
     offsets: torch.Tensor | None = module.bias  # type: ignore[assignment]
     if stored.is_meta:
@@ -178,16 +164,10 @@ def _converted(
         raise ValueError(f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}")
     weight = (stored.T if _is_conv1d(module) else stored).float().cpu()
     bias = None if offsets is None else offsets.float().numpy(force=True)
-    layer = Linear(weight.numpy(force=True), bias, bits=bits, group=group, activation=activation)
+    layer = Linear(weight.numpy(force=True), bias, bits=bits, group=group)
     replacement = QuantizedLinear(
         layer, dtype=stored.dtype, has_bias=bias is not None, transposed=_is_conv1d(module)
     )
-
-    probe = torch.from_numpy(
-        np.random.default_rng(0).standard_normal((_PROBE_ROWS, weight.shape[1]), np.float32)
-    )
-    exact = probe @ weight.T
-    replacement.error = float(
-        (replacement.run(probe, bare=True) - exact).norm() / exact.norm().clamp(min=1e-30)
-    )
-    return replacement.to(stored.device)
+    replacement.fuse = bool(fuse)
+    replacement.measure(weight)
+    return replacement.to(stored.device).train(module.training)

@@ -2,78 +2,47 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowgemm.api.linear import Linear
-from lowgemm.api.tensors import apply
-from lowgemm.cpu.linear.layer import launches
+from lowgemm.torch import operators
+from lowgemm.torch.stand_in import StandIn
 from lowgemm.torch.threads import team_of
-from lowgemm.torch.weight import StandInWeight
 
-# An operator takes only tensors and numbers, so it is told which module to run by a number.
-_modules: weakref.WeakValueDictionary[int, QuantizedLinear] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
+_PROBE_ROWS = 32  # an output's error is then measured to about an eighth of itself
 
+# Saved as "weight". Loaders only warn of a missing key, and would leave a float model with random
+# weights. A key of the wrong shape is an error to them all, with or without lowgemm.
+_NOT_A_WEIGHT = b"quantized by lowgemm: call lowgemm.torch.quantize, and then load_state_dict"
 
-@torch.library.custom_op("lowgemm::linear", mutates_args=())
-def _linear(x: Tensor, number: int, out_features: int) -> Tensor:
-    return _modules[number].run(x.detach())
-
-
-@_linear.register_fake
-def _(x: Tensor, number: int, out_features: int) -> Tensor:
-    return x.new_empty((*x.shape[:-1], out_features))
+# transformers' `tie_weights` looks for parameters and buffers whose names start with "weight" or
+# "bias", and assigns to those. These empty buffers are found, and pass the assignment on.
+_TIE_POINTS = {"weight_tie": "weight", "bias_tie": "bias"}
 
 
-@torch.library.custom_op("lowgemm::no_gradient", mutates_args=())
-def _no_gradient(gradient: Tensor, in_features: int) -> Tensor:
-    """An operator of its own, so that a backward pass compiles, and fails only when run."""
-    raise RuntimeError(
-        "a layer quantized by lowgemm is for inference and has no backward pass; "
-        "train the float model, or keep the layer in it with skip="
-    )
-
-
-@_no_gradient.register_fake
-def _(gradient: Tensor, in_features: int) -> Tensor:
-    return gradient.new_empty((*gradient.shape[:-1], in_features))
-
-
-def _remember_width(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.in_features = inputs[0].shape[-1]
-
-
-_linear.register_autograd(
-    lambda ctx, gradient: (_no_gradient(gradient, ctx.in_features), None, None),
-    setup_context=_remember_width,
-)
-
-
-@torch.library.custom_op("lowgemm::weight", mutates_args=())
-def _weight(like: Tensor, number: int, out_features: int, in_features: int) -> Tensor:
-    return _modules[number].dequantize()
-
-
-@_weight.register_fake
-def _(like: Tensor, number: int, out_features: int, in_features: int) -> Tensor:
-    return like.new_empty((out_features, in_features))
+def _is_recording() -> bool:
+    return torch.compiler.is_compiling() or bool(torch._C._get_tracing_state())
 
 
 class QuantizedLinear(nn.Module):
     """Runs a `lowgemm.Linear`. It has no parameters; its state dict is the layer's.
 
-    `weight` and `bias` are there for modules that read them, and are read-only.
+    `weight` and `bias` can be read, or replaced whole; a new weight is quantized as the old was.
     """
 
     __module__ = "lowgemm.torch"
+    layer: Linear
+    has_bias: bool
     _like: Tensor
-    error = math.nan  # as `quantize` measured it
+    # The layer's own bytes, for recorded graphs. As a buffer, `.to()` and `.type()` would alter it.
+    _memory: Tensor
+    fuse = True  # whether a compiled graph may fuse it with its neighbours
+    error = worst_error = math.nan  # see `measure`
 
     def __init__(
         self,
@@ -86,57 +55,114 @@ class QuantizedLinear(nn.Module):
         """`transposed` is for Hugging Face's `Conv1D`, whose weight has the shape (in, out)."""
         super().__init__()
         self.layer, self.has_bias, self.transposed = layer, has_bias, transposed
-        self.in_features, self.out_features = layer.in_features, layer.out_features
         # Empty, and there to follow the model through `.to()`.
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
-        self._enrol()
+        self._add_tie_points()
 
-    def _enrol(self) -> None:
-        self._number = next(_numbers)
-        _modules[self._number] = self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._enrol()
+    def _add_tie_points(self) -> None:
+        for name in _TIE_POINTS:
+            self.register_buffer(name, self._like.new_empty(0), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        recorded = torch.compiler.is_compiling() or torch._C._get_tracing_state()
-        if recorded or (x.requires_grad and torch.is_grad_enabled()):
-            result: Tensor = _linear(x, self._number, self.out_features)
-            return result
-        prepared, team = self.layer._layer, team_of(torch.get_num_threads())
-        done: Tensor | None = prepared.repeat(launches(prepared.style, team), x)
-        return self.run(x) if done is None else done
+        result: Tensor
+        if _is_recording() or (x.requires_grad and torch.is_grad_enabled()):
+            result = operators.linear(x, self._memory, self.out_features)
+        else:
+            result = self.layer.run(x, team_of(torch.get_num_threads()))
+        if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64:
+            if torch.is_autocast_enabled(x.device.type):
+                return result.to(torch.get_autocast_dtype(x.device.type))
+        return result
 
-    def run(self, x: Tensor, bare: bool = False) -> Tensor:
-        """`bare` leaves out the bias and the activation."""
-        layer = self.layer
-        style = (
-            layer._layer.style._replace(biased=False, activation=None)
-            if bare
-            else layer._layer.style
-        )
-        return apply(layer, x, style, team_of(torch.get_num_threads()))
+    def measure(self, weight: Tensor) -> None:
+        """Record the errors against a float `weight` of shape (out, in), on standard normal rows.
+
+        `error` is that of all outputs together, and `worst_error` that of the worst, each relative
+        to what the weights would give on average. The bias and the activation are left out.
+        """
+        rows = np.random.default_rng(0).standard_normal((_PROBE_ROWS, self.in_features), np.float32)
+        probe, weight = torch.from_numpy(rows), weight.detach().float().cpu()
+        actual = self.layer.run(probe, team_of(torch.get_num_threads()), bare=True)
+        errors = (actual - probe @ weight.T).double().square().mean(0).sqrt()
+        sizes = torch.from_numpy(np.sqrt(np.einsum("ij,ij->i", weight, weight, dtype=np.float64)))
+        self.error = float((errors.norm() / sizes.norm()).nan_to_num())
+        self.worst_error = float((errors / sizes).nan_to_num().numpy().max(initial=0))
+
+    # Reading and replacing the weight and the bias
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return (self.out_features, self.in_features)[: 2 if part == "weight" else 1]
 
     def dequantize(self) -> Tensor:
         """The weight that it stands for, of shape (out, in)."""
-        return torch.from_numpy(self.layer.dequantize()).to(self._like).contiguous()
+        return operators.floats_of(self.layer, "weight", self._like)
+
+    def _read(self, part: str, transposed: bool) -> Tensor:
+        if not _is_recording():
+            return StandIn(self, part, transposed)
+        # A graph drops this where only the type or the shape is read.
+        values: Tensor = operators.floats(self._memory, part, self._like, self.shape_of(part))
+        return values.T if transposed else values
 
     @property
     def weight(self) -> Tensor:
-        if torch.compiler.is_compiling():  # dropped from the graph where only its type is read
-            weight: Tensor = _weight(self._like, self._number, self.out_features, self.in_features)
-            return weight.T if self.transposed else weight
-        return StandInWeight(self, self.transposed)
+        return self._read("weight", self.transposed)
 
     @property
     def bias(self) -> Tensor | None:
-        return torch.from_numpy(self.layer.bias).to(self._like) if self.has_bias else None
+        return self._read("bias", False) if self.has_bias else None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _TIE_POINTS and value.numel():
+            setattr(self, _TIE_POINTS[name], value)
+        elif name == "weight":
+            self._set_weight(value)
+        elif name == "bias":
+            bias = value.dense() if isinstance(value, StandIn) else value
+            self._hold(self.layer.with_finish(bias, self.layer.activation))
+            self.has_bias = bias is not None
+        elif name == "layer":
+            self._hold(value)
+            self.error = self.worst_error = math.nan
+        else:
+            super().__setattr__(name, value)
+
+    def _hold(self, layer: Linear) -> None:
+        vars(self).update(_memory=torch.from_numpy(layer.as_bytes()), layer=layer)
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+
+    def _set_weight(self, value: Tensor) -> None:
+        old, shape = self.layer, self.weight.shape
+        if not isinstance(value, Tensor) or value.shape != shape:
+            found = tuple(value.shape) if isinstance(value, Tensor) else value
+            raise ValueError(f"weight must be a tensor of shape {tuple(shape)}, got {found!r}")
+        if isinstance(value, StandIn) and value.transposed == self.transposed:
+            self.layer = value.layer.with_finish(
+                old.bias, old.activation
+            )  # with no second rounding
+            return
+        weight = (value.T if self.transposed else value).detach().clone()
+        self.layer = Linear(
+            weight, old.bias, bits=old.bits, group=old.group, activation=old.activation
+        )
+        self.measure(weight)
+
+    # Saving and loading
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return {name: x for name, x in state.items() if name != "_memory"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._hold(self.layer)
+        self._add_tie_points()
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        for name, array in self.layer.state_dict().items():
+        arrays = self.layer.state_dict() | {"weight": np.array(list(_NOT_A_WEIGHT), np.uint8)}
+        for name, array in arrays.items():
             destination[prefix + name] = torch.from_numpy(array).contiguous()
 
     def _load_from_state_dict(
@@ -154,20 +180,36 @@ class QuantizedLinear(nn.Module):
         }
         if "format" not in stored:
             missing_keys.append(f"{prefix}format")
-            unexpected_keys.extend(prefix + name for name in stored)
-            return
         try:
-            layer = Linear.from_state_dict(
-                {name: x.numpy(force=True) for name, x in stored.items()}
-            )
+            if stored:  # even without `strict`, values that are given must not be ignored
+                self._load(stored)
         except (ValueError, TypeError) as error:
             error_msgs.append(f"in {prefix!r}, {error}")
-            return
-        ours, theirs = ((x.in_features, x.out_features, x.activation) for x in (self.layer, layer))
-        if ours != theirs:
-            error_msgs.append(f"{prefix!r} is {self.layer}, but the state dict holds {layer}")
-            return
-        self.layer = layer
+
+    def _load(self, stored: dict[str, Any]) -> None:
+        if "format" not in stored:
+            raise ValueError(
+                f"the state dict has {list(stored)}, which is not a whole quantized layer; "
+                "load float weights before quantizing"
+            )
+        old = self.layer
+        layer = Linear.from_state_dict({name: _as_array(x) for name, x in stored.items()})
+        same_shape = (old.in_features, old.out_features) == (layer.in_features, layer.out_features)
+        if not same_shape or len({old.activation, layer.activation} - {None}) > 1:
+            raise ValueError(f"the layer is {old}, but the state dict holds {layer}")
+        # Version 0.1 moved an activation from the next module into the layer. Where it sits is a
+        # matter of the model, which a state dict does not change.
+        if layer.activation != old.activation:
+            layer = layer.with_finish(layer.bias, old.activation)
+        self.layer, self.has_bias = layer, self.has_bias or bool(layer.bias.any())
 
     def extra_repr(self) -> str:
         return repr(self.layer).removeprefix("Linear(").removesuffix(")")
+
+
+def _as_array(stored: Any) -> Any:
+    if not isinstance(stored, Tensor):
+        return stored
+    if stored.dtype == torch.bfloat16:  # NumPy has no such type
+        raise TypeError("a quantized layer's state cannot be cast to another type; got bfloat16")
+    return stored.numpy(force=True)

@@ -7,7 +7,7 @@ import functools
 
 import torch
 
-from lowgemm.cpu.linear.layer import Team
+from lowgemm.api.linear import Team
 
 
 @functools.cache

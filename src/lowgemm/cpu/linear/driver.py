@@ -3,18 +3,17 @@
 Quantizing a row costs far more than copying it, so unlike `tiled`, this keeps a band of quantized
 rows in cache and streams the weights past it.
 
-The layer's vectors arrive in the place of a bias, as one buffer: a cache line with the group
-size; the balance and the mean; then the scale and the bias. Each is padded to 64 floats.
+The layer's memory, as `memory.py` lays it out, arrives in the place of a bias.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowgemm.cpu.codegen.function import CACHE_LINE, Function
+from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import F32, I32, I64, POINTER, U8, DType, Value
+from lowgemm.cpu.codegen.values import F32, F64, FLAG, I32, I64, POINTER, U8, DType, Value
 from lowgemm.cpu.kernels import panels
 from lowgemm.cpu.kernels.abi import Slot
 from lowgemm.cpu.kernels.activations import ACTIVATIONS
@@ -23,39 +22,54 @@ from lowgemm.cpu.kernels.packing import PackPanels
 from lowgemm.cpu.kernels.tile import Tile, strips
 from lowgemm.cpu.linear import floats
 from lowgemm.cpu.linear.grouped import GroupedTile, SumGroups
-from lowgemm.cpu.linear.rows import QuantizeRows, RowTerms
+from lowgemm.cpu.linear.memory import Header, vector_offsets
+from lowgemm.cpu.linear.rows import TERMS_BYTES, QuantizeRows, RowTerms
 from lowgemm.model.weights import HADAMARD
 
 
 @dataclass(frozen=True)
 class Finish(Routine):
-    """activation(sum * (row scale * scale) + x @ mean + bias), for one tile."""
+    """activation(sum * (row scale * scale) + centred * (x @ mean) + bias), for one tile."""
 
     sums: DType
     result: DType
     biased: bool
     activation: str | None
 
-    # rows, columns; the sums and their stride; `RowTerms`; scales; biases; out and its stride
-    parameters = (I64, I64, POINTER, I64, POINTER, POINTER, POINTER, POINTER, I64)
+    # rows, columns; the sums and their stride; `RowTerms`; the columns' scales, biases and centred
+    # flags; out and its stride
+    parameters = (I64, I64, POINTER, I64, POINTER, POINTER, POINTER, POINTER, POINTER, I64)
 
     def emit(
         self, f: Function, rows: Value, columns: Value, sums: Value, stride: Value, *args: Value
     ) -> None:
-        terms, scales, biases, out, out_stride = args
+        terms, scales, biases, flags, out, out_stride = args
         lanes = self.target.vector_bytes // F32.itemsize
-        for span in f.spans(columns, [4 * lanes, 2 * lanes], tail=lanes):
-            offset = span.start * F32.itemsize
-            scale, bias = (f.load(x + offset, F32, span.width) for x in (scales, biases))
+
+        def finish(span: Span, extreme: bool) -> None:
+            offset, kind = span.start * F32.itemsize, F64 if extreme else F32
+            scale, bias = (f.load(x + offset, F32, span.width).to(kind) for x in (scales, biases))
+            centred = f.load(flags + span.start, U8, span.width).to(I32).to(kind)
             with f.loop(0, rows) as row:
-                own, total = (
-                    Ref(f, terms + row * 8, RowTerms),
-                    f.load(sums + row * stride + offset, self.sums, span.width),
-                )
-                real = total.to(F32) * (own.scale * scale) + own.shift
-                real = real + bias if self.biased else real
-                real = ACTIVATIONS[self.activation](real) if self.activation else real
-                floats.store(f, self.result, out + row * out_stride, span, real)
+                own = Ref(f, terms + row * TERMS_BYTES, RowTerms)
+                # Testing each row would slow the usual ones, so the extreme ones are done over.
+                with f.when(own.extreme.ne(0) if extreme else f.constant(1, FLAG)):
+                    row_scale = own.scale.to(F64) / own.gain if extreme else own.scale
+                    shift = own.wide_shift if extreme else own.shift
+                    total = f.load(sums + row * stride + offset, self.sums, span.width)
+                    real = total.to(kind) * (row_scale * scale) + shift * centred
+                    real = (real + bias if self.biased else real).to(F32)
+                    real = ACTIVATIONS[self.activation](real) if self.activation else real
+                    floats.store(f, self.result, out + row * out_stride, span, real)
+
+        for span in f.spans(columns, [4 * lanes, 2 * lanes], tail=lanes):
+            finish(span, extreme=False)
+        any_extreme = f.variable(0)
+        with f.loop(0, rows) as row:
+            any_extreme.set(any_extreme | Ref(f, terms + row * TERMS_BYTES, RowTerms).extreme)
+        with f.when(any_extreme.ne(0)):
+            for span in f.spans(columns, [], tail=lanes):
+                finish(span, extreme=True)
 
 
 @dataclass(frozen=True)
@@ -69,10 +83,10 @@ class LinearDriver(Driver):
     sum_groups: SumGroups | None
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        dot, vectors, zero = self.dot, task.block.matrix[Slot.BIAS], f.constant(0)
-        scales = vectors + CACHE_LINE + task.k.round_up(HADAMARD) * (2 * F32.itemsize)
-        biases = scales + task.job.n.round_up(HADAMARD) * F32.itemsize
-        self._prepare_rows(f, task, item, vectors)
+        dot, memory, zero = self.dot, task.block.matrix[Slot.BIAS], f.constant(0)
+        header, offsets = Ref(f, memory, Header), vector_offsets(task.job.n, task.k)
+        scales, biases, flags = (memory + offsets[name] for name in ("scale", "bias", "centred"))
+        self._prepare_rows(f, task, item, header, memory + offsets["balance"])
 
         grouped = isinstance(self.tile, GroupedTile)
         most, width = dot.rows, dot.columns
@@ -84,7 +98,7 @@ class LinearDriver(Driver):
             for row, height in strips(f, task.rows, most, 1 if grouped else dot.strip_unit):
                 with f.loop(first, (first + chunk).min(task.columns), width) as local:
                     column, count = task.block.column + local, (task.columns - local).min(width)
-                    self._tile(f, task, vectors, row, height, column, count)
+                    self._tile(f, task, header, row, height, column, count)
                     out = (
                         task.out.origin
                         + item * task.out.item
@@ -92,8 +106,9 @@ class LinearDriver(Driver):
                         + local * self.finish.result.itemsize
                     )
                     parameters = (
-                        task.row_sums + row * 8,
+                        task.row_sums + row * TERMS_BYTES,
                         *(x + column * F32.itemsize for x in (scales, biases)),
+                        flags + column,
                     )
                     f.run(
                         self.finish,
@@ -106,7 +121,9 @@ class LinearDriver(Driver):
                         task.out.down,
                     )
 
-    def _prepare_rows(self, f: Function, task: Task, item: Value, vectors: Value) -> None:
+    def _prepare_rows(
+        self, f: Function, task: Task, item: Value, header: Ref, balance: Value
+    ) -> None:
         """Quantize the task's rows into `packed_a`; `packed_b` takes their other form, if any."""
         zero, rows = f.constant(0), task.packed_b if self.to_panels else task.packed_a
         x = task.rows_of_a(item, Slab(zero, task.k, zero, zero), 0, task.rows)
@@ -117,7 +134,8 @@ class LinearDriver(Driver):
                 x.origin,
                 x.line_stride,
                 x.depth_stride,
-                vectors + CACHE_LINE,
+                balance,
+                header.safe_row_scale,
             )
             f.run(self.quantize, *given, task.column_sums, rows, task.line_stride, task.row_sums)
             if self.to_panels:
@@ -131,7 +149,7 @@ class LinearDriver(Driver):
                     0,
                 )
             if self.sum_groups:
-                group = f.load(vectors)
+                group = header.group
                 padded = task.k.round_up(HADAMARD)
                 # The last group may reach past the last block.
                 with (
@@ -159,7 +177,7 @@ class LinearDriver(Driver):
         self,
         f: Function,
         task: Task,
-        vectors: Value,
+        header: Ref,
         row: Value,
         height: Value,
         column: Value,
@@ -172,7 +190,7 @@ class LinearDriver(Driver):
         )
         sums = (task.own_sums, task.own_sums_stride)
         if isinstance(self.tile, GroupedTile):
-            layout, group = self.tile.layout, f.load(vectors)
+            layout, group = self.tile.layout, header.group
             groups = task.k.ceil_div(group)
             panel = weights + column * groups * (group * layout.bits // 8 + layout.parameter_bytes)
             group_sums = (task.packed_b + row * groups * F32.itemsize, groups * F32.itemsize)

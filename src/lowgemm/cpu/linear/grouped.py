@@ -18,11 +18,11 @@ from lowgemm.cpu.codegen.values import F32, I8, I32, I64, POINTER, U8, DType, Va
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.linear import floats
-from lowgemm.cpu.runtime import scratch
 from lowgemm.model.problem import Array
 from lowgemm.model.weights import GROUP_UNIT, zero_steps
 
 _VECTORS = 2
+LONG_GROUP = (2**31 - 1) // (255 * 127)  # beyond it, sums of unsigned 8-bit codes can leave int32
 
 
 class GroupedLayout(NamedTuple):
@@ -52,8 +52,12 @@ class GroupedLayout(NamedTuple):
         """Of one column in one group."""
         return self.scale_type.itemsize + 1
 
+    def shape(self, rows: int, depth: int, group: int) -> tuple[int, int, int]:
+        """Of the packed bytes: panels, groups, and the bytes of one group in one panel."""
+        each = self.columns * (group * self.bits // 8 + self.parameter_bytes)
+        return -(-rows // self.columns), -(-depth // group), each
+
     def pack(self, codes: Array, scale: Array, zero: Array, group: int) -> Array:
-        """Returns bytes of shape (panels, groups, the bytes of one)."""
         (rows, groups), width, spare = scale.shape, self.columns, -len(codes) % self.columns
         panels = (rows + spare) // width
         codes = np.pad(codes ^ self.code_offset, ((0, spare), (0, groups * group - codes.shape[1])))
@@ -69,13 +73,12 @@ class GroupedLayout(NamedTuple):
             .view(U8)
             for x in (scale, zero)
         ]
-        each = sum(part.shape[2] for part in parts)
-        storage = scratch.aligned(panels * groups * each).reshape(panels, groups, each)
-        return np.concatenate(parts, 2, out=storage)
+        return np.concatenate(parts, 2)
 
     def unpack(
         self, storage: Array, rows: int, depth: int, group: int
     ) -> tuple[Array, Array, Array]:
+        storage = storage.reshape(self.shape(rows, depth, group))
         (panels, groups, _), width = storage.shape, self.columns
         length = width * group * self.bits // 8
         packed, scale, zero = np.split(
@@ -126,6 +129,7 @@ class GroupedTile(Routine):
     """Writes float32 sums for a whole panel's width."""
 
     layout: GroupedLayout
+    long_groups: bool
 
     # rows; groups and their size; A and its stride; A's group sums and their stride; the panel;
     # the sums and their stride
@@ -146,6 +150,8 @@ class GroupedTile(Routine):
         a, a_stride, a_sums, a_sums_stride, panel, sums, sums_stride = args
         layout, dot = self.layout, self.layout.dot
         code_bytes = group * (layout.columns * layout.bits // 8)
+        # The sum of (code - 128) * a always fits int32, so subtracting puts a wrapped sum right.
+        late_offset = 128 - layout.code_offset if self.long_groups and layout.bits == 8 else 0
         totals = [
             [f.variable(f.constant(0, F32, dot.lanes)) for _ in range(_VECTORS)]
             for _ in range(height)
@@ -161,10 +167,11 @@ class GroupedTile(Routine):
                 span = Span(f.constant(v * dot.lanes), dot.lanes, None)
                 scale = floats.load(f, layout.scale_type, codes + code_bytes, span)
                 zero = f.load(zeros + span.start, U8, dot.lanes).to(I32) - layout.code_offset
-                weight = zero.to(F32) * (-1 / zero_steps(layout.bits))
+                weight = (zero - late_offset).to(F32) * (-1 / zero_steps(layout.bits))
                 for row in range(height):
                     a_sum = f.load(a_sums + a_sums_stride * row + g * F32.itemsize, F32)
-                    centred = weight.intrinsic("fmuladd", a_sum, accs[row][v].to(F32))
+                    acc = accs[row][v] - a_sum.to(I32) * late_offset
+                    centred = weight.intrinsic("fmuladd", a_sum, acc.to(F32))
                     totals[row][v].set(centred.intrinsic("fmuladd", scale, totals[row][v]))
         for row, vectors in enumerate(totals):
             f.store(sums + sums_stride * row, shuffles.concat([total.get() for total in vectors]))

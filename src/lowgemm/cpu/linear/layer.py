@@ -1,4 +1,4 @@
-"""A layer's weights in this CPU's layout, and the launches that run them."""
+"""The launches that run a layer."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowgemm.cpu import catalog, host, isa, launch
-from lowgemm.cpu.codegen.function import CACHE_LINE
+from lowgemm.cpu import catalog, host, launch
 from lowgemm.cpu.codegen.values import F16, F32, I8, I32, U8, DType
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels.abi import Slot
@@ -17,13 +16,13 @@ from lowgemm.cpu.kernels.packing import Order, PackPanels
 from lowgemm.cpu.kernels.reader import Reader
 from lowgemm.cpu.kernels.tile import Tile
 from lowgemm.cpu.linear.driver import Finish, LinearDriver
-from lowgemm.cpu.linear.grouped import GroupedLayout, GroupedTile, SumGroups
-from lowgemm.cpu.linear.rows import QuantizeRows
-from lowgemm.cpu.prepacked import Panels
-from lowgemm.cpu.runtime import entry, pool, scratch
+from lowgemm.cpu.linear.grouped import LONG_GROUP, GroupedLayout, GroupedTile, SumGroups
+from lowgemm.cpu.linear.memory import Memory, row_wise_dot
+from lowgemm.cpu.linear.rows import SCRATCH_ROWS, TERMS_BYTES, QuantizeRows
+from lowgemm.cpu.runtime import entry, pool
 from lowgemm.cpu.runtime.describe import Key
 from lowgemm.model.problem import BFLOAT16, SIZE_CLASSES, Array, Layout, Problem, Step, size_class
-from lowgemm.model.weights import GROUP_UNIT, HADAMARD, Weights
+from lowgemm.model.weights import GROUP_UNIT, HADAMARD
 
 _MAX_BAND = 384  # rows; more would not make the weights' trip from memory any less noticeable
 
@@ -40,6 +39,7 @@ class Style(NamedTuple):
 
     grouped: GroupedLayout | None
     group_class: int  # bounds how far the last group reaches past K
+    long_groups: bool
     rotated: bool
     biased: bool
     activation: str | None
@@ -50,62 +50,20 @@ def launches(style: Style, team: Team, in_bfloat16: bool = False) -> dict[Any, l
     return {}
 
 
-@functools.cache
-def _row_wise_dot() -> tuple[Isa, Dot]:
-    return next(
-        (x, dot) for x in isa.usable() for dot in x.dots if I8 in dot.takes and not dot.tiled_only
-    )
-
-
 class PreparedLayer:
     """`operand` and `vectors` are what the entry takes as `b` and as `bias`."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.shape, self.group = weights.codes.shape, weights.group
-        (rows, depth), layout = self.shape, None
-        if weights.group_scale is not None and weights.group_zero is not None:
-            layout = GroupedLayout(_row_wise_dot()[1], weights.bits, weights.group_scale.dtype)
-            self._storage = layout.pack(
-                weights.codes, weights.group_scale, weights.group_zero, self.group
-            )
-        else:
-            self._storage = Panels.of(*isa.packer(I8), weights.codes.T, I8).storage
-        first = self._storage.reshape(-1)[:1].view(I8)
-        self.operand = np.lib.stride_tricks.as_strided(
-            first, (depth, rows), (0, 0), writeable=False
-        )
+    def __init__(self, memory: Memory) -> None:
+        form = memory.form
+        self.operand = np.ndarray((form.depth, form.rows), I8, memory.data, form.start, (0, 0))
+        self.vectors = np.ndarray((), U8, memory.data)
         self.style = Style(
-            layout, size_class(self.group), weights.rotated, True, weights.activation
-        )
-
-        lengths = [round_up(size, HADAMARD) for size in (depth, depth, rows, rows)]
-        self._memory = scratch.aligned(CACHE_LINE + sum(lengths) * F32.itemsize)
-        self._memory[:] = 0
-        self._memory[:8].view(np.int64)[0] = self.group
-        rooms = np.split(self._memory[CACHE_LINE:].view(F32), np.cumsum(lengths[:-1]))
-        self._named = {}
-        for name, room in zip(("balance", "mean", "scale", "bias"), rooms, strict=True):
-            self._named[name] = room[: len(getattr(weights, name))]
-            self._named[name][:] = getattr(weights, name)
-        self.vectors = self._memory[:1].reshape(())
-
-    @property
-    def nbytes(self) -> int:
-        return self._storage.nbytes + self._memory.nbytes
-
-    def vector(self, name: str) -> Array:
-        return self._named[name].copy()
-
-    def weights(self) -> Weights:
-        (rows, depth), layout, style = self.shape, self.style.grouped, self.style
-        rest: dict[str, Any] = {name: self.vector(name) for name in self._named}
-        rest |= {"rotated": style.rotated, "activation": style.activation}
-        if layout is None:
-            panels = Panels(isa.packer(I8)[1], I8, (depth, rows), self._storage)
-            return Weights(panels.unpacked(I8).T.copy(), **rest)
-        codes, scale, zero = layout.unpack(self._storage, rows, depth, self.group)
-        return Weights(
-            codes, bits=layout.bits, group=self.group, group_scale=scale, group_zero=zero, **rest
+            form.grouped,
+            size_class(form.group),
+            form.group > LONG_GROUP,
+            form.rotated,
+            True,
+            form.activation,
         )
 
     def repeat(self, known: Any, x: Any) -> Any:
@@ -164,11 +122,11 @@ def _schedule(
 ) -> tuple[Schedule, float]:
     """Also returns the estimated cycles."""
     layout, caches = style.grouped, host.caches()
-    chosen, dot = _row_wise_dot() if layout else _plain_dot(m, n, k)
+    chosen, dot = row_wise_dot() if layout else _plain_dot(m, n, k)
     target, to_panels, sum_groups = chosen.target, None, None
     tile: Tile | GroupedTile
     if layout:
-        row_type, tile = layout.row_type, GroupedTile(target, layout)
+        row_type, tile = layout.row_type, GroupedTile(target, layout, style.long_groups)
         height, width, sum_groups = tile.rows, layout.columns, SumGroups(target, row_type)
     else:
         row_type = I8 if dot.any_signs else dot.partner(dot.factor(I8))
@@ -206,8 +164,8 @@ def _schedule(
         a=rows_bytes,
         b=rows_bytes if to_panels else band * (k // GROUP_UNIT + 1) * F32.itemsize * bool(layout),
         sums=height * (width + HADAMARD) * F32.itemsize,
-        row_sums=band * 8,
-        column_sums=2 * round_up(k, HADAMARD) * F32.itemsize,
+        row_sums=band * TERMS_BYTES,
+        column_sums=SCRATCH_ROWS * round_up(k, HADAMARD) * F32.itemsize,
     )
     chunk = fit(n, caches.l2 // 8 // depth, width)
     # Cutting the columns makes each thread quantize the same rows, so rows are cut more readily.

@@ -7,26 +7,49 @@ does not depend on the CPU. `reference.quantize_rows` defines it.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from ctypes import Structure, c_float
+from ctypes import Structure, c_double, c_float, c_int64, sizeof
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import F32, I32, I64, POINTER, U8, DType, Value
+from lowgemm.cpu.codegen.values import F32, F64, I32, I64, POINTER, U8, DType, Value
 from lowgemm.cpu.kernels.activations import round_to_integer
 from lowgemm.cpu.linear import floats
-from lowgemm.model.weights import HADAMARD, LEAST_ROW_RANGE
+from lowgemm.model.weights import HADAMARD, LEAST_ROW_RANGE, SAFE_TERM
 
 _LANES = 16
 _INFINITY = 0x7F800000
+_GREATEST = 2.0**127
+_MIDDLE = 2.0**60  # a row is scaled to lie between this and its inverse, far from float32's ends
 
 
 class RowTerms(Structure):
-    """What finishing a row needs: its scale, which is NaN if it is not finite, and x @ mean."""
+    """What finishing a row needs: its scale, which is NaN if it is not finite, and x @ mean.
 
-    _fields_ = (("scale", c_float), ("shift", c_float))
+    A row is `extreme` if float32 might overflow or run out of digits on it. It is then multiplied
+    by `gain` before it is quantized, and finished in float64, with `wide_shift`.
+    """
+
+    _fields_ = (
+        ("scale", c_float),
+        ("shift", c_float),
+        ("extreme", c_int64),
+        ("gain", c_double),
+        ("wide_shift", c_double),
+    )
+
+
+TERMS_BYTES = sizeof(RowTerms)
+SCRATCH_ROWS = 3  # two rows that take turns, and the balance times an extreme row's gain
+
+
+class _Row(NamedTuple):
+    first: Value
+    stride: Value | None
+    depth: Value
 
 
 @dataclass(frozen=True)
@@ -38,32 +61,34 @@ class QuantizeRows(Routine):
     rotated: bool  # and centred
     result: DType  # uint8 stands for the value plus 128
 
-    # rows and their depth; x and its two strides; the balance, which the mean follows; room for a
-    # row of floats; the quantized rows and their stride; their `RowTerms`
-    parameters = (I64, I64, POINTER, I64, I64, POINTER, POINTER, POINTER, I64, POINTER)
+    # rows and their depth; x and its two strides; the balance, which the mean follows; the greatest
+    # row scale that is not extreme; room for `SCRATCH_ROWS` of floats; the quantized rows and their
+    # stride; their `RowTerms`
+    parameters = (I64, I64, POINTER, I64, I64, POINTER, F32, POINTER, POINTER, I64, POINTER)
 
     def emit(
         self, f: Function, rows: Value, depth: Value, x: Value, down: Value, *args: Value
     ) -> None:
-        across, balance, conditioned, to, stride, terms = args
+        across, balance, safe_scale, conditioned, to, stride, terms = args
         padded, row_bytes = depth.round_up(HADAMARD), depth.round_up(HADAMARD) * F32.itemsize
+        mean, gained = balance + row_bytes, conditioned + row_bytes * 2
         # Two rows take turns, so that one's work hides the latency of the other's reductions.
         with f.loop(0, rows + 1) as row:
             with f.when(row < rows):
-                to_floats = conditioned + (row & 1) * row_bytes
-                own = Ref(f, terms + row * 8, RowTerms)
-                self._condition(
-                    f,
-                    x + row * down,
-                    across if self.strided else None,
-                    depth,
-                    balance,
-                    to_floats,
-                    own,
-                )
+                source = _Row(x + row * down, across if self.strided else None, depth)
+                own, factors = Ref(f, terms + row * TERMS_BYTES, RowTerms), f.variable(balance)
+                own.extreme = 0
+                with f.repeat() as leave_if:  # an extreme row goes round twice
+                    to_floats = conditioned + (row & 1) * row_bytes
+                    largest = self._condition(f, source, factors.get(), mean, to_floats, own)
+                    not_tiny = (largest >= LEAST_ROW_RANGE) | largest.eq(0)
+                    not_huge = (own.scale <= safe_scale) & (abs(own.shift) <= SAFE_TERM)
+                    leave_if((not_tiny & not_huge) | own.extreme.ne(0))
+                    self._choose_gain(f, source, balance, mean, gained, own)
+                    factors.set(gained)
             with f.when(row > 0):
                 last = row - 1
-                inverse = f.constant(1, F32) / Ref(f, terms + last * 8, RowTerms).scale
+                inverse = f.constant(1, F32) / Ref(f, terms + last * TERMS_BYTES, RowTerms).scale
                 with f.loop(0, padded, HADAMARD) as k:
                     real = f.load(
                         conditioned + (last & 1) * row_bytes + k * F32.itemsize, F32, HADAMARD
@@ -71,24 +96,39 @@ class QuantizeRows(Routine):
                     whole = round_to_integer(real * inverse) + 128 * (self.result == U8)
                     f.store(to + last * stride + k * self.result.itemsize, whole.to(self.result))
 
-    def _condition(
-        self,
-        f: Function,
-        x: Value,
-        stride: Value | None,
-        depth: Value,
-        balance: Value,
-        to: Value,
-        terms: Ref,
+    def _choose_gain(
+        self, f: Function, x: _Row, balance: Value, mean: Value, gained: Value, terms: Ref
     ) -> None:
-        mean = balance + depth.round_up(HADAMARD) * F32.itemsize
+        """Measure an extreme row in float64, and store the balance times its gain at `gained`."""
+        largest, shift = (f.variable(f.constant(first, F64, _LANES)) for first in (1e-300, 0))
+        for span in f.spans(x.depth, [], tail=_LANES):
+            values = floats.load(f, self.stored, x.first, span, x.stride).to(F64)
+            factors, means = (
+                f.load(vector + span.start * F32.itemsize, F32, _LANES).to(F64)
+                for vector in (balance, mean)
+            )
+            largest.set(largest.max(abs(values * factors)))
+            shift.set(shift + values * means)
+        size = shuffles.reduce(largest.get(), Value.max)
+        terms.extreme, terms.gain = 1, size.max(1 / _MIDDLE).min(_MIDDLE) / size
+        terms.wide_shift = shuffles.reduce(shift.get(), Value.__add__)
+        with f.loop(0, x.depth.round_up(HADAMARD) * F32.itemsize, _LANES * F32.itemsize) as offset:
+            factors = f.load(balance + offset, F32, _LANES).to(F64) * terms.gain
+            # Only a factor that meets a zero in the row can pass these bounds.
+            f.store(gained + offset, factors.max(-_GREATEST).min(_GREATEST).to(F32))
+
+    def _condition(
+        self, f: Function, x: _Row, balance: Value, mean: Value, to: Value, terms: Ref
+    ) -> Value:
+        """Returns the conditioned row's greatest magnitude."""
         # Compared as integers, a NaN is greater than any number.
         largest, shift = (
             f.variable(f.constant(0, I32, _LANES)),
             f.variable(f.constant(0, F32, _LANES)),
         )
-        for span in _blocks(f, depth):
-            offset, values = span.start * F32.itemsize, floats.load(f, self.stored, x, span, stride)
+        for span in _blocks(f, x.depth):
+            offset = span.start * F32.itemsize
+            values = floats.load(f, self.stored, x.first, span, x.stride)
             block = values * f.load(balance + offset, F32, span.width)
             if self.rotated:
                 products = values * f.load(mean + offset, F32, span.width)
@@ -101,6 +141,7 @@ class QuantizeRows(Routine):
         scale = bits.view(F32).max(LEAST_ROW_RANGE) / 127
         terms.scale = (bits < _INFINITY).select(scale, float("nan"))
         terms.shift = shuffles.reduce(shift.get(), Value.__add__)
+        return bits.view(F32)
 
 
 def _blocks(f: Function, depth: Value) -> Iterator[Span]:
