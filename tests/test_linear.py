@@ -166,7 +166,7 @@ def test_round_trips_keep_every_bit(style):
     for name in state:
         with pytest.raises(ValueError, match="the layer"):
             lg.Linear.from_state_dict(state | {name: state[name][1:]})
-    with pytest.raises(ValueError, match="format 3, .* reads versions 1 to 2"):
+    with pytest.raises(ValueError, match=r"format 3, .* reads versions 1 to 2"):
         lg.Linear.from_state_dict(state | {"format": state["format"] + 1})
 
 

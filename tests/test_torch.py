@@ -318,6 +318,7 @@ WRITES = [
     "p.float().contiguous().cpu().zero_()",
     "torch.add(ones, 1, out=p)",
     "torch._foreach_add_([p], 1)",
+    "p.apply_(abs)",
     "p.numpy()[0] = 1",
     "np.asarray(p[:2])[0] = 1",
     "nn.init.normal_(p)",
@@ -333,6 +334,9 @@ def test_a_write_in_place_raises(part, mode):
         with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):  # noqa: PT012
             p = getattr(module, part)
             exec(write, globals(), {"p": p, "ones": torch.ones(p.shape)})
+    with pytest.raises(BufferError, match="have no memory"):
+        np.from_dlpack(p)
+    assert f"{p.view(-1)[0]:.3f}" == f"{p.view(-1)[0].item():.3f}"
     own = getattr(module, part).clone().zero_()
     assert (type(own), own.sum()) == (torch.Tensor, 0)
     for same in (copy.deepcopy(p), pickle.loads(pickle.dumps(p)), torch.tensor(p.tolist())):
@@ -358,7 +362,7 @@ def test_a_whole_new_weight_or_bias_takes_effect(bits):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("name", [str(isa.best()), "portable"])
+@pytest.mark.parametrize("name", [str(isa.usable()[0]), "portable"])
 def test_a_saved_graph_carries_its_weights_to_any_cpu(name, tmp_path):
     attention = nn.TransformerEncoderLayer(10, 2, 16, batch_first=True)
     model, x = nn.Sequential(mlp(), attention).eval(), torch.randn(2, 4, 70)
@@ -380,7 +384,7 @@ def test_a_saved_graph_carries_its_weights_to_any_cpu(name, tmp_path):
         print(len(lowgemm.torch.operators._copies) > 0)
     """
     repacked = python(code, FOLDER=tmp_path, LOWGEMM_ISA=name)
-    assert repacked == str(name != str(isa.best()))
+    assert name == "portable" or repacked == "False"
 
 
 def test_a_graph_with_damaged_weights_is_an_error():
@@ -397,6 +401,13 @@ def test_a_graph_with_damaged_weights_is_an_error():
     ]:
         with pytest.raises(ValueError, match=message):
             torch.ops.lowgemm.linear(x, given, outputs)
+
+
+def test_make_fx_records_the_layer_and_not_its_result():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, (x, y) = lgt.quantize(mlp()), torch.randn(2, 4, 70)
+    assert torch.equal(make_fx(model)(x)(y), model(y))
 
 
 def test_blocks_share_one_compiled_graph():

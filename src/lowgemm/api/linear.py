@@ -110,9 +110,9 @@ class Linear(Frozen):
         if bare:
             style = style._replace(biased=False, activation=None)
         else:
-            if team not in self._launches:
-                self._launches[team] = launches(style, team)
-            if (result := self._layer.repeat(self._launches[team], x)) is not None:
+            if (known := self._launches.get(team)) is None:
+                known = self._launches[team] = launches(style, team)
+            if (result := self._layer.repeat(known, x)) is not None:
                 return result
         if devices.is_cupy(x):
             return self._on_gpu(x, style)

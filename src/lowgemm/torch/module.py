@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from lowgemm.api.linear import Linear
 from lowgemm.torch import operators
@@ -26,7 +27,13 @@ _TIE_POINTS = {"weight_tie": "weight", "bias_tie": "bias"}
 
 
 def _is_recording() -> bool:
-    return torch.compiler.is_compiling() or bool(torch._C._get_tracing_state())
+    return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
+
+
+def _autocast(result: Tensor) -> Tensor:
+    device = result.device.type
+    applies = torch.is_autocast_enabled(device) and result.dtype != torch.float64
+    return result.to(torch.get_autocast_dtype(device)) if applies else result
 
 
 class QuantizedLinear(nn.Module):
@@ -65,13 +72,17 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor
-        if _is_recording() or (x.requires_grad and torch.is_grad_enabled()):
+        # A dispatch mode, such as that of `make_fx`, sees only operators.
+        if (
+            _is_recording()
+            or is_in_torch_dispatch_mode()
+            or (x.requires_grad and torch.is_grad_enabled())
+        ):
             result = operators.linear(x, self._memory, self.out_features)
         else:
             result = self.layer.run(x, team_of(torch.get_num_threads()))
-        if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64:
-            if torch.is_autocast_enabled(x.device.type):
-                return result.to(torch.get_autocast_dtype(x.device.type))
+        if torch._C._is_any_autocast_enabled():  # far quicker than asking about x's device
+            return _autocast(result)
         return result
 
     def measure(self, weight: Tensor) -> None:
@@ -150,11 +161,11 @@ class QuantizedLinear(nn.Module):
     # Saving and loading
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: x for name, x in state.items() if name != "_memory"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._hold(self.layer)
         self._add_tie_points()
 

@@ -25,25 +25,26 @@ _READ_ONLY = (
     "the weight and bias of a quantized layer are read-only in place; "
     "assign a whole new one, as in layer.weight = tensor"
 )
-# These read a tensor's memory without going through an operator.
-_READERS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__reduce_ex__)
+# These read or write a tensor's memory without going through an operator.
+_READERS = (Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.__format__, Tensor.__reduce_ex__)
+_WRITERS = (Tensor.apply_, Tensor.map_, Tensor.map2_)
 
 
 class ReadOnly(Tensor):
     """Operators see `dense()` in its place."""
 
-    _values: Tensor
+    _viewed: Tensor
 
     @staticmethod
     def around(values: Tensor) -> ReadOnly:
         self: ReadOnly = Tensor._make_wrapper_subclass(
             ReadOnly, values.shape, values.stride(), dtype=values.dtype, device=values.device
         )
-        self._values = values
+        self._viewed = values
         return self
 
     def dense(self) -> Tensor:
-        return self._values
+        return self._viewed
 
     @property
     def data(self) -> Tensor:
@@ -56,6 +57,9 @@ class ReadOnly(Tensor):
     def _assign(self, values: Tensor) -> None:
         raise RuntimeError(_READ_ONLY)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a quantized layer's weight and bias have no memory; share a .clone()")
+
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.dense().clone()
 
@@ -65,6 +69,10 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Defining this keeps PyTorch off its fused transformer path, which reads raw memory."""
+        if func in _WRITERS:
+            if isinstance(args[0], ReadOnly):
+                raise RuntimeError(_READ_ONLY)
+            args = tree_map_only(ReadOnly, torch.clone, args)
         if func in _READERS:
             result = func(args[0].dense(), *args[1:], **kwargs or {})
             if isinstance(result, np.ndarray):
@@ -91,7 +99,7 @@ class ReadOnly(Tensor):
             return copies[-1]
 
         def wrap_views(x: Tensor) -> Tensor:
-            is_view = any(torch._C._is_alias_of(x, copy) for copy in copies)
+            is_view = any(torch._C._is_alias_of(x, copy) for copy in copies)  # type: ignore[attr-defined]
             return ReadOnly.around(x) if is_view else x
 
         args, kwargs = tree_map_only(ReadOnly, unwrap, (args, kwargs))

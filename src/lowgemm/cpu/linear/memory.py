@@ -171,7 +171,7 @@ class Memory:
             packed = Panels.of(*isa.packer(I8), weights.codes.T, I8).storage
         data = scratch.aligned(form.nbytes)
         data[:] = 0
-        data[: sizeof(Header)] = np.frombuffer(header, U8)
+        data[: sizeof(Header)] = np.frombuffer(bytes(header), U8)
         memory = cls(data)
         memory._packed()[:] = packed.reshape(-1)
         for name in _VECTORS:

@@ -77,7 +77,7 @@ class QuantizeRows(Routine):
             with f.when(row < rows):
                 source = _Row(x + row * down, across if self.strided else None, depth)
                 own, factors = Ref(f, terms + row * TERMS_BYTES, RowTerms), f.variable(balance)
-                own.extreme = 0
+                own.extreme = f.constant(0)
                 with f.repeat() as leave_if:  # an extreme row goes round twice
                     to_floats = conditioned + (row & 1) * row_bytes
                     largest = self._condition(f, source, factors.get(), mean, to_floats, own)
