@@ -25,6 +25,7 @@ def chunked(rng, x):
         ((9, 30), (30,)),
         ((30,), (30,)),
         ((2, 1, 5, 9), (3, 9, 4)),
+        ((30,), (3, 2, 30, 7)),
         ((4, 0), (0, 3)),
     ],
     ids=str,
@@ -34,7 +35,7 @@ def test_any_chunking_gives_the_bits_of_one_process(shapes):
     a, b = values(rng, np.uint8, *a_shape), values(rng, np.int8, *b_shape)
     shape = (a @ b).shape
     zeros = {
-        "a_zero": values(rng, np.int8, *a_shape[:-1], 1),
+        "a_zero": values(rng, np.int8, *a_shape[:-1] or b_shape[:-2], 1),
         "b_zero": values(rng, np.int8, *b_shape[:-2], 1, *b_shape[-1:][: len(b_shape) - 1]),
     }
     scale, bias = rng.uniform(1e-4, 1e-3, shape[-1:]), np.asarray(values(rng, np.int16, *shape))

@@ -108,8 +108,15 @@ def endless(*shape):
         ),
         lambda: lg.topk(endless(9000, 30000), endless(10**6, 30000), 1),
         lambda: lg.matmul(sliding_window_view(np.ones(10**7, np.int64), 10**6), endless(10**6)),
+        lambda: lg.matmul(endless(6000, 140_000), endless(140_000, 6000), output=lg.Blend()),
+        lambda: lg.matmul(endless(6000, 140_000), endless(140_000, 6000)),
+        lambda: lg.matmul(sliding_window_view(np.ones(10**7, np.int8), 10**6), endless(10**6)),
+        lambda: lg.matmul(
+            np.broadcast_to(np.tile([2**62, -(2**62)], 5000), (2000, 10_000)),
+            np.broadcast_to(2**62, (10_000, 2000)),
+        ),
     ],
-    ids=["tiled", "sweep", "dots", "topk", "scan"],
+    ids=["tiled", "sweep", "dots", "topk", "scan", "check", "slices", "long rows", "settling"],
 )
 def test_an_interrupt_ends_a_long_call_and_leaves_the_library_usable(call, threads):
     lg.set_num_threads(threads)

@@ -119,6 +119,62 @@ def test_exit_with_workers_and_a_caller_still_running():
     assert python(code, LOWGEMM_NUM_THREADS=3) == "done"
 
 
+def test_exit_while_a_daemon_thread_polls_in_a_long_call():
+    code = """
+        import sys, threading, time
+        threading.stack_size(256 << 20)  # too large for the C library to keep once the thread dies
+        x = np.broadcast_to(np.ones(30_000, np.int8), (6000, 30_000))
+        lg.matmul(x[:300], x[:200].T)
+        for _ in range(2):
+            threading.Thread(target=lg.matmul, args=(x, x[1:].T), daemon=True).start()
+            time.sleep(0.4)
+        class Slow:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.5)
+        sys.modules["slow"] = Slow()
+        print("done")
+    """
+    assert python(code, LOWGEMM_NUM_THREADS=3) == "done"
+
+
+IN_A_HANDLER = """
+    import os, signal
+    x = np.broadcast_to(np.ones(30_000, np.int8), (3000, 30_000))
+    lg.matmul(x, x[1:].T)
+    calls = []
+    signal.signal(signal.SIGALRM, lambda *_: calls.append({}))
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+"""
+
+
+@linux_only
+def test_release_in_a_signal_handler_takes_effect_when_the_call_ends():
+    code = """
+    import time
+    before = len(os.listdir("/proc/self/task"))
+    right = (lg.matmul(x, x[1:].T) == 30_000).all()
+    time.sleep(0.1)
+    print(right, calls, before - len(os.listdir("/proc/self/task")))
+    """
+    script = IN_A_HANDLER.format("lg.release()") + code
+    assert python(script, LOWGEMM_NUM_THREADS=3) == "True [None] 2"
+
+
+@posix_only
+def test_a_child_forked_by_a_signal_handler_gets_an_error_for_the_call_it_was_in():
+    code = """
+    try:
+        right = (lg.matmul(x, x[1:].T) == 30_000).all()
+    except RuntimeError as error:
+        right = "forked" in str(error) and calls == [0] and lg.matmul(x[:300], x[:300].T).all()
+    print(right, flush=True)
+    if calls[0]:
+        os.wait()
+    """
+    script = IN_A_HANDLER.format("os.fork()") + code
+    assert python(script, LOWGEMM_NUM_THREADS=3).split() == ["True"] * 2
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.float32])
 def test_scratch_is_bounded_at_any_size(dtype):
     lg.set_num_threads(1)

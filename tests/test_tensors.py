@@ -12,6 +12,7 @@ from support import seeded, values
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.api import call
+from lowgemm.compat import gemmlowp, mkldnn
 
 torch = originals.module("torch")
 
@@ -80,7 +81,7 @@ def test_a_negated_view_is_read_by_its_values():
     ("spoil", "cause"),
     [
         (torch.Tensor.requires_grad_, "require gradient"),
-        (torch.Tensor.to_sparse, "cannot be read"),
+        (torch.Tensor.to_sparse, r"is sparse.*to_dense"),
         (torch.Tensor.bfloat16, "cannot be read"),
         (lambda x: x.to("meta"), "has no data"),
         (lambda x: torch._efficientzerotensor(x.shape), "has no data"),
@@ -90,5 +91,59 @@ def test_a_remembered_kind_of_call_still_refuses_what_it_cannot_read(spoil, caus
     x = torch.ones(4, 4)
     lg.matmul(x, x.clone())
     for operands in [(spoil(x.clone()), x), (x, spoil(x.clone()))]:
-        with pytest.raises(ValueError, match=cause):
+        with pytest.raises((ValueError, TypeError), match=cause):
             lg.matmul(*operands)
+
+
+@pytest.mark.parametrize("lead", [lambda x: x, torch.Tensor.numpy], ids=["tensor", "array"])
+def test_writing_to_a_tensor_invalidates_a_backward_pass_that_needs_it(lead):
+    x, weight = torch.ones(3, 3), torch.ones(3, 3, requires_grad=True)
+    plan = lg.plan(x, x, out=(out := torch.ones(3, 3)))
+    for write in [lambda: lg.matmul(lead(x), x, out=out[:]), lambda: plan(lead(x), x)] * 2:
+        loss = (weight * out).sum()
+        with pytest.raises(ValueError, match="has K"):
+            lg.matmul(lead(x), x[:2], out=out)
+        loss.backward(retain_graph=True)
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_serve_where_no_gradient_is_recorded(mode):
+    weight, out = (torch.nn.Parameter(torch.ones(3, 3)) for _ in range(2))
+    with mode():
+        for b in (weight, weight.T, lg.pack(weight)):
+            assert lg.matmul(weight, b, bias=weight[0], out=out) is out
+            assert (out == 4).all()
+    with pytest.raises(ValueError, match="require gradient"):
+        lg.matmul(weight, weight)
+
+
+@pytest.mark.parametrize("tune", [False, True])
+def test_plans_with_bfloat16_results(tune):
+    a, out = tensor(np.int8, 9, 20), torch.zeros(9, 9, dtype=torch.bfloat16)
+    stage = lg.Dequantize(0.3, dtype=torch.bfloat16)
+    expected = lg.matmul(a, a.T, output=lg.Dequantize(0.3)).bfloat16()
+    for options in ({}, {"dtype": torch.bfloat16}, {"out": out}):
+        plan = lg.plan(a, a.T, output=stage, tune=tune, **options)
+        assert not out.any()
+        assert torch.equal(plan(a, a.T), expected)
+
+
+def test_the_matmul_operator_with_a_packed_operand():
+    a = torch.full((2, 3), 100, dtype=torch.int8)
+    assert (a @ lg.pack(a.T)).tolist() == [[30_000] * 2] * 2
+
+
+def test_compatible_interfaces_read_a_tensors_present_value():
+    a, c = np.uint8([10]), np.zeros(1, np.float32)
+    offset, scale = torch.tensor(0), torch.tensor(1.0)
+    for step in range(1, 4):
+        offset.fill_(step), scale.fill_(step)
+        gemmlowp.eight_bit_int_gemm_float(1, 1, 1, 1, 1, 1, a, offset, 1, a, 0, 1, c, scale, 1)
+        assert c[0] == (10 + step) * 10 * step
+        mkldnn.gemm_s8u8s32(
+            *("N", "N", "F", 1, 1, 1, 1, np.int8(a), 1, offset, a, 1, 0, 0, c.view("i4"), 1, 0)
+        )
+        assert c.view("i4")[0] == (10 + step) * 10

@@ -31,8 +31,7 @@ def test_any_size_and_layout(metric, types):
         queries = placed(values(rng, types[0], q, depth), rng.choice(LAYOUTS))
         corpus = placed(values(rng, types[1], n, depth), rng.choice(LAYOUTS[:3]))
         check(queries, corpus, k, metric)
-        if n != depth:
-            check(queries, corpus, k, metric, lambda corpus: lg.pack(corpus.T))
+        check(queries, corpus, k, metric, lambda corpus: lg.pack(corpus.T))
     check(queries, corpus[: depth + 1], 3, metric, np.ndarray.tolist)
 
 
@@ -56,7 +55,6 @@ def test_empty_inputs_and_one_query(metric):
     for queries, corpus, k in [(x[:0], x, 2), (x, x[:0], 2), (x, x, 0), (x[:, :0], x[:, :0], 2)]:
         check(queries, corpus, k, metric)
     assert_array_equal(lg.topk(x[3], x, 2, metric=metric)[1], lg.topk(x, x, 2, metric=metric)[1][3])
-    check(x, x, 2, metric, lg.pack)
 
 
 def test_the_scores_never_exist_as_a_matrix(tmp_path):
@@ -89,6 +87,8 @@ X = np.ones((3, 4), np.int8)
     [
         ((X, X.T, 1), {}, ValueError, r"\(3, 4\) and \(4, 3\)"),
         ((X, np.float32(X), 1), {}, TypeError, "corpus must have type int8, uint8 or bool"),
+        ((X, lg.pack(X), 1), {}, ValueError, r"got \(3, 4\).*pack\(corpus\.T\)"),
+        ((X, lg.pack(np.int16(X.T)), 1), {}, TypeError, "corpus must have type int8"),
         ((X, X, -1), {}, ValueError, "k must not be negative"),
         ((X, X, 1), {"metric": "l1"}, ValueError, "metric must be one of"),
         ((X, np.broadcast_to(X[0], (2**32, 4)), 1), {}, ValueError, "over the limit"),

@@ -36,6 +36,7 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
         raise TypeError(
             f"lowgemm.dask.matmul() takes no {min(unknown)!r}; to store its result, call .store()"
         )
+    Call(a, b, **options).check_labels()
     a, b = (
         x if isinstance(x, da.Array) else da.from_array(as_array(n, x))
         for n, x in (("a", a), ("b", b))
@@ -58,6 +59,8 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
     a_zero, b_zero = (
         da.asarray(np.asarray(x) if isinstance(x, int) else x) for x in (a_zero, b_zero)
     )
+    if a.ndim == 1 and a_zero.ndim:
+        a_zero = a_zero[..., None, :]
     if b.ndim == 1:
         b, b_zero = b[:, None], b_zero[..., None]
     a, b = (da.broadcast_to(x, (*batch, *(1, *x.shape)[-2:])) for x in (a, b))

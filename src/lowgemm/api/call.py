@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from lowgemm.api.operands import (
     result_shape,
 )
 from lowgemm.api.packed import Packed
-from lowgemm.model.numbers import as_array, as_dtype, integers, one_of
-from lowgemm.model.problem import Array, DType
-from lowgemm.model.stages import Blend, Stage
+from lowgemm.model.labels import check_labels, has_labels
+from lowgemm.model.numbers import as_array, as_dtype, integers, is_bfloat16, one_of
+from lowgemm.model.problem import BFLOAT16, Array, DType
+from lowgemm.model.stages import Blend, Dequantize, Stage, is_flat
 from lowgemm.selection import registry
 
 _INT64 = range(-(2**63), 2**63)
@@ -40,15 +42,26 @@ class Call(NamedTuple):
     kernel: Any = None
 
     def converted(self) -> Call:
-        """With tensors, lists and subclasses as plain arrays. Nothing else is checked."""
+        """With tensors, lists and subclasses as plain arrays. Only their labels are checked."""
+        self.check_labels()
         return self._replace(
             a=as_array("a", self.a),
             b=self.b if isinstance(self.b, Packed) else as_array("b", self.b),
-            out=None if self.out is None else _as_destination(self.out),
+            out=None if self.out is None else _as_destination(self.out, self.in_bfloat16),
             a_zero=_as_parameter("a_zero", self.a_zero),
             b_zero=_as_parameter("b_zero", self.b_zero),
             bias=_as_parameter("bias", self.bias),
         )
+
+    def check_labels(self) -> None:
+        if not any(map(has_labels, self[:6])):
+            return
+        a, b, _, a_zero, b_zero, bias = self[:6]
+        check_labels("K", a=(a, -1), b=(b, 0))
+        rows = -min(np.ndim(b), 2)  # the result's axis
+        check_labels("the rows", a=(a, -2), a_zero=(a_zero, -2), bias=(bias, rows))
+        if np.ndim(b) > 1:
+            check_labels("the columns", b=(b, -1), b_zero=(b_zero, -1), bias=(bias, -1))
 
     def checked(self) -> Call:
         """A converted call with its parameters in canonical form, or else the error in it."""
@@ -89,6 +102,10 @@ class Call(NamedTuple):
         return bool(self.a.dtype.kind == "f")
 
     @property
+    def in_bfloat16(self) -> bool:
+        return isinstance(self.output, Dequantize) and self.output.dtype == BFLOAT16
+
+    @property
     def result_type(self) -> DType:
         return next(iter(self._stated_types().values()), default_type(self.a.dtype, self.b.dtype))
 
@@ -99,7 +116,7 @@ class Call(NamedTuple):
             if blends_integers
             else getattr(self.output, "dtype", None),
             "out": getattr(self.out, "dtype", None),
-            "dtype": self.dtype,
+            "dtype": BFLOAT16 if is_bfloat16(self.dtype) and self.in_bfloat16 else self.dtype,
         }
         return {n: as_dtype(n, x).newbyteorder("=") for n, x in stated.items() if x is not None}
 
@@ -125,11 +142,13 @@ def _as_parameter(name: str, given: Any) -> Any:
     return as_array(name, given) if hasattr(given, "__dlpack__") else given
 
 
-def _as_destination(out: Any) -> Array:
+def _as_destination(out: Any, in_bfloat16: bool) -> Array:
     if not hasattr(out, "__dlpack__"):
         raise TypeError(f"out must be an array or a tensor, got {type(out).__name__}")
     if hasattr(out, "is_neg") and out.is_neg():
         raise ValueError("out is a negated view, which cannot be written in place")
+    if in_bfloat16 and is_bfloat16(out.dtype):
+        out = out.view(sys.modules["torch"].uint16)
     array = np.asarray(out) if isinstance(out, np.ndarray) else as_array("out", out)
     if not array.flags.writeable:
         raise ValueError(f"out is read-only (shape {array.shape}, type {array.dtype})")
@@ -151,6 +170,11 @@ def _check_stage(call: Call, shape: Shape) -> None:
         raise TypeError(f"{type(stage).__name__} takes integer sums, but a has type {call.a.dtype}")
     if isinstance(stage, Blend) and stage.beta and call.out is None:
         raise ValueError(f"Blend with beta={stage.beta} needs out= to scale")
+    if is_flat(stage.parameters.get("row_scale")) and call.b.ndim > 1:
+        raise ValueError(
+            "a row_scale with one axis would scale the columns; "
+            "for one scale a row, pass row_scale[:, None]"
+        )
     for name, values in stage.parameters.items():
         _check_broadcast(
             f"{type(stage).__name__}'s {name}", tuple(values.shape), "the result's shape", shape

@@ -14,13 +14,10 @@ import numpy as np
 from lowgemm.api import overflow, wide
 from lowgemm.api.call import Call
 from lowgemm.api.operands import result_shape
-from lowgemm.api.run import Context, consider, run
-from lowgemm.cpu.kernels.method import CpuKernel
+from lowgemm.api.run import Context, can_check, consider, run
 from lowgemm.cpu.runtime import entry, progress, tensors
 from lowgemm.model import devices, forking
 from lowgemm.model.numbers import Range
-from lowgemm.model.problem import BFLOAT16
-from lowgemm.model.stages import Dequantize
 
 
 def uses_gpu(call: Call) -> bool:
@@ -37,7 +34,8 @@ def as_workspace(buffer: Any) -> Any:
         return gpu_path().as_workspace(buffer)
     try:
         if not isinstance(buffer, np.ndarray) and hasattr(buffer, "__dlpack__"):
-            buffer = np.from_dlpack(buffer)
+            with tensors.writing(buffer):
+                buffer = np.from_dlpack(buffer)
         workspace = np.frombuffer(buffer, np.uint8)
     except (TypeError, ValueError, BufferError) as error:
         raise TypeError(f"workspace must be a contiguous buffer: {error}") from None
@@ -72,24 +70,22 @@ def multiply(given: Call, context: Context) -> Any:
         return gpu_path().multiply(given, context)
     torch = sys.modules.get("torch")
     from_torch = torch and (isinstance(given.a, torch.Tensor) or isinstance(given.b, torch.Tensor))
-    in_bfloat16 = isinstance(given.output, Dequantize) and given.output.dtype == BFLOAT16
-    call, result = given, None
+    in_bfloat16, result = given.in_bfloat16, None
     if from_torch:
         tensors.admit(torch)
     if in_bfloat16:
         if not (torch and from_torch):
             raise TypeError("bfloat16 results are for torch tensors, as NumPy has no such type")
-        if getattr(given.out, "dtype", None) is torch.bfloat16:
-            call = call._replace(out=given.out.view(torch.uint16))
         # Kept apart, where a call with NumPy arrays does not find them.
         context = context._replace(launches=context.launches.setdefault("bfloat16", {}))
-    call = call.converted()
-    if any(map(operator.is_not, given, call)):
-        result = entry.enter(*context, *call)
-    if result is None:
-        result = _compute(call.checked(), context)
-        if call.out is not None and result is not call.out:
-            call.out[...] = result
+    call = given.converted()
+    with tensors.writing(given.out):
+        if any(map(operator.is_not, given, call)):
+            result = entry.enter(*context, *call)
+        if result is None:
+            result = _compute(call.checked(), context)
+            if call.out is not None and result is not call.out:
+                call.out[...] = result
     if given.out is not None:
         return given.out
     if torch and from_torch:
@@ -104,12 +100,8 @@ def _compute(call: Call, context: Context) -> Any:
         raise MemoryError(f"a result of shape {call.shape} is larger than any address space")
     if call.output and any(map(devices.on_gpu, call.output.parameters.values())):
         raise ValueError("the stage's parameters are on a GPU, but the operands are on the host")
-    choice, depth = consider(call), call.a.shape[-1]
-    if isinstance(choice.kernel, CpuKernel) and (
-        depth <= choice.safe_depth()
-        or 0 in call.shape
-        or depth <= overflow.safe_depth(overflow.actual_ranges(call), overflow.checked_type(call))
-    ):
+    choice = consider(call)
+    if can_check(choice):
         return run(choice, context)
     total = wide.true_sum(call, choice, context._replace(launches={}))
     if call.overflow == "raise" and not call.is_float:

@@ -24,9 +24,14 @@ class Operand(Protocol):
 def check_operand(name: str, operand: Operand) -> None:
     dtype, ndim = operand.dtype, len(operand.shape)
     if dtype.kind not in "biu" and dtype not in FLOATS:
+        mend = (
+            "convert it with .astype(np.float32), or call numpy.matmul"
+            if dtype.kind in "fc"
+            else "if it holds whole numbers that fit 64 bits, convert it with .astype(np.int64)"
+        )
         raise TypeError(
             f"{name} has type {dtype}, but lowgemm multiplies bool, integers, float16 and float32; "
-            "convert it with .astype(np.float32), or call numpy.matmul"
+            + mend
         )
     if not 1 <= ndim <= MAX_DIMENSIONS:
         raise ValueError(f"{name} must have 1 to {MAX_DIMENSIONS} dimensions, got {ndim}")

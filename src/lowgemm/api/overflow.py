@@ -20,7 +20,7 @@ def checked_type(call: Call) -> DType:
 
 def safe_depth(ranges: Ranges, dtype: DType) -> int:
     """The greatest K at which no sum of such values can leave `dtype`, or else -1."""
-    term = ranges.a.minus(ranges.a_zero).times(ranges.b.minus(ranges.b_zero))
+    term = Range.times(*ranges.factors())
     room, addends = Range.of_type(dtype), ranges.bias.plus(ranges.out)
     if not room.holds(addends):
         return -1
@@ -41,13 +41,15 @@ def actual_ranges(call: Call) -> Ranges:
     return Ranges(a, b, *(Range.of_values(0 if x is None else x) for x in rest))
 
 
-def check(found: Range, call: Call) -> None:
-    """Raise unless the true sum, whose extremes are `found`, fits."""
+def check(found: Range, call: Call, possible: Range | None = None) -> None:
+    """Raise unless the sums that were `found` fit. `possible` bounds those not looked at."""
     dtype = checked_type(call)
     room = Range.of_type(dtype)
     if room.holds(found):
         return
     cause = f"the sum reaches {found.high if found.high > room.high else found.low}"
+    if possible and Range.of_type(np.dtype(np.int64)).holds(possible):
+        found = possible
     if call.output is not None:
         raise OverflowError(
             f"{cause}, but an output stage takes int32; without the stage, {_remedy(found)}"

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+import lowgemm
 from lowgemm.api.operands import check_operand
 from lowgemm.cpu import isa
+from lowgemm.cpu.isa import wide
 from lowgemm.cpu.kernels.scan import range_of_width, width_of_range
 from lowgemm.cpu.prepacked import Panels
 from lowgemm.model import devices, forking
@@ -17,6 +19,10 @@ from lowgemm.model.problem import Array, DType, PackedOperand
 from lowgemm.model.stages import Frozen
 
 _FEW_COLUMNS = 8  # panels of these would be mostly padding, so kernels read a plain copy
+
+_OTHER_PRODUCTS = ("dot", "vdot", "inner", "tensordot", "einsum", "vecdot", "multi_dot")
+# What `a @= b` tells `numpy.matmul`, for a matrix and for a vector. Both mean the usual axes.
+_IN_PLACE_AXES = (None, [(-2, -1)] * 3, [(-1,), (-2, -1), (-1,)])
 
 
 class Packed(PackedOperand, Frozen):
@@ -29,9 +35,10 @@ class Packed(PackedOperand, Frozen):
     shape: tuple[int, ...]
     dtype: DType
     _range: Range  # of integers
-    _storage: Panels
+    _storage: Panels | None = None  # without it, `_panels` holds the plain values
     _lines: Any = None  # in place of those two, on a GPU
     is_cuda = False
+    axes: Any = None  # the labels that a pandas operand had
 
     def __init__(self, values: npt.ArrayLike) -> None:
         if hasattr(self, "_panels"):
@@ -51,12 +58,13 @@ class Packed(PackedOperand, Frozen):
             self._set(_range=Range.of_values(b))
             widest = range_of_width(width_of_range(self._range))
             kept, witness = factor_type(b.dtype, widest), widest.low or widest.high
-        self._set(shape=b.shape, dtype=b.dtype)
+        self._set(shape=b.shape, dtype=b.dtype, axes=getattr(values, "axes", None))
         matrices = b if b.ndim > 1 else b[:, None]
-        self._set(_storage=Panels.of(*isa.packer(kept), matrices, kept))
-        facade = self._storage.facade(b.dtype, witness)
-        if b.size and matrices.shape[-1] <= _FEW_COLUMNS:
+        if b.size and (matrices.shape[-1] <= _FEW_COLUMNS or matrices.shape[-2] > wide.DEEPEST):
             facade = matrices.mT.copy().mT
+        else:
+            self._set(_storage=(storage := Panels.of(*isa.packer(kept), matrices, kept)))
+            facade = storage.facade(b.dtype, witness)
         object.__setattr__(self, "_panels", facade if b.ndim > 1 else facade[:, 0])
 
     @property
@@ -68,20 +76,56 @@ class Packed(PackedOperand, Frozen):
         """The memory that it holds."""
         if self._lines:
             return int(self._lines.nbytes)
-        return self._storage.storage.nbytes + self._panels.nbytes * bool(self._panels.strides[-1])
+        return (self._storage.storage if self._storage else self._panels).nbytes
 
     def __array__(self, dtype: DType | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a Packed cannot be read without a copy")
         if self._lines:
             return np.asarray(self._lines.plain().cpu().numpy(), dtype)
+        if not self._storage:
+            return np.array(self._panels, dtype, order="C")
         return np.asarray(self._storage.unpacked(self.dtype).reshape(self.shape), dtype)
+
+    def __matmul__(self, other: Any) -> Any:
+        return lowgemm.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return lowgemm.matmul(other, self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`numpy.matmul`, which is what `@` and `@=` call, would wrap in the operands' type."""
+        out = options.get("out", (None,))
+        if any(isinstance(x, Packed) for x in out):
+            raise TypeError("a Packed is immutable, so it cannot be out")
+        usual = options.keys() <= {"out", "dtype", "axes"} and options.get("axes") in _IN_PLACE_AXES
+        if ufunc is np.matmul and usual:
+            return lowgemm.matmul(*inputs, out=out[0], dtype=options.get("dtype"))
+        if ufunc.signature:
+            raise _refusal(ufunc.__name__)
+        plain = (np.asarray(x) if isinstance(x, Packed) else x for x in inputs)
+        return getattr(ufunc, method)(*plain, **options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        matrices = function is np.dot and all(np.ndim(x) in (1, 2) for x in args)
+        if function is np.linalg.matmul or (matrices and len(args) == 2):
+            return lowgemm.matmul(*args, **options)
+        if function.__name__ in _OTHER_PRODUCTS:
+            raise _refusal(function.__name__)
+        return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"values": self._lines.plain() if self._lines else np.asarray(self)}
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+
+def _refusal(name: str) -> TypeError:
+    return TypeError(
+        f"numpy's {name} would unpack a Packed and wrap in its type; call lowgemm.matmul, "
+        "or pass numpy.asarray(packed) if that is what you want"
+    )
 
 
 def pack(b: npt.ArrayLike) -> Packed:

@@ -13,6 +13,7 @@ from lowgemm.api import execute
 from lowgemm.api.call import Call
 from lowgemm.api.run import Context, consider, limited, planned_threads
 from lowgemm.cpu.runtime import entry
+from lowgemm.model.numbers import as_array
 from lowgemm.model.problem import Problem
 from lowgemm.selection import rule, tuning
 from lowgemm.selection.registry import Preferred
@@ -82,17 +83,19 @@ def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: A
     if execute.uses_gpu(given):
         problem, candidates = execute.gpu_path().consider(given)[:2]
         return Plan(given, problem, _tuned(given, problem, candidates) if tune else candidates)
-    call = given.converted().checked()
-    _, (_, problem, _), candidates = consider(call)
-    return Plan(given, problem, _tuned(call, problem, candidates) if tune else candidates)
+    _, (_, problem, _), candidates = consider(given.converted().checked())
+    return Plan(given, problem, _tuned(given, problem, candidates) if tune else candidates)
 
 
 def _tuned(
     call: Call, problem: Problem, candidates: tuple[Candidate, ...]
 ) -> tuple[Candidate, ...]:
-    trial = call._replace(out=copy.deepcopy(call.out), overflow="wrap")
+    # Tensors stay as they are, since only they can have every type.
+    arrays = {n: as_array(n, x) for n in "ab" if isinstance(x := getattr(call, n), list | tuple)}
+    out = call.out.clone() if hasattr(call.out, "clone") else copy.deepcopy(call.out)
+    trial = call._replace(**arrays, out=out, overflow="wrap")
 
     def runner(candidate: Candidate) -> Callable[[], object]:
-        return functools.partial(Plan(trial, problem, (candidate,)), call.a, call.b)
+        return functools.partial(Plan(trial, problem, (candidate,)), trial.a, trial.b)
 
     return tuning.timed(candidates, problem, runner)

@@ -1,24 +1,31 @@
-"""Choosing a kernel for a checked call, and running a built-in one with wrapping arithmetic."""
+"""Choosing a kernel for a checked call, and running a built-in one."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lowgemm.api import overflow
+from lowgemm.api import checking, overflow
 from lowgemm.api.call import Call
 from lowgemm.cpu import launch
+from lowgemm.cpu.isa import wide
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.runtime import entry, progress
+from lowgemm.model.estimates import Estimates
 from lowgemm.model.kernel import Kernel
+from lowgemm.model.numbers import Range
 from lowgemm.model.problem import Array, Problem
 from lowgemm.selection import registry, rule
 from lowgemm.selection.rule import BUILT_IN, Candidate, Select
 
 _MAX_REMEMBERED = 4096  # kinds of call, at under 1 KB each
 _SLICE_BYTES = 256 << 20
+_DRAFT_BYTES = 16 << 20
+_DRAFT_CYCLES = 1_000_000  # several times what Python's part of such a call takes
+_INT64 = np.dtype(np.int64)
 
 
 class Context(NamedTuple):
@@ -95,29 +102,70 @@ def remember(context: Context, key: Any, launch: Any) -> None:
     context.launches[key] = launch
 
 
+def can_check(choice: Choice) -> bool:
+    """Whether `run` can raise for overflow. If not, the caller has to form the true sums."""
+    (_, problem, ranges), kernel = choice.description, choice.kernel
+    if not isinstance(kernel, CpuKernel):
+        return False
+    if problem.k <= choice.safe_depth() or 0 in choice.call.shape:
+        return True
+    # Slices need a temporary anyway, and one of int64 makes the check free.
+    in_slices = problem.k > min(_streaming_depth(problem), wide.DEEPEST)
+    if ranges is None or (in_slices and problem.k <= overflow.safe_depth(ranges, _INT64)):
+        return False
+    return problem.k <= kernel.max_depth(problem)
+
+
 def run(choice: Choice, context: Context) -> Any:
-    """The result in two's complement, which is exact wherever it fits."""
-    call, (key, problem, _), kernel = choice.call, choice.description, choice.kernel
+    """Run a built-in kernel, for a choice that it `can_check`."""
+    call, (key, problem, ranges), kernel = choice.call, choice.description, choice.kernel
     assert isinstance(kernel, CpuKernel)
     context = limited(context, kernel, problem, call.kernel)
-    deepest = min(kernel.max_depth(problem), _streaming_depth(problem))
+    deepest, safe_depth = kernel.max_depth(problem), choice.safe_depth()
+    is_safe = problem.k <= safe_depth or 0 in call.shape
+    if is_safe:
+        deepest = min(deepest, _streaming_depth(problem))
     if problem.k > deepest:
         return _in_slices(call, kernel, problem, deepest, context._replace(launches={}))
     check_workspace(
         context.workspace, kernel.workspace(problem) if context.workspace is not None else 0
     )
 
-    depth = min(choice.safe_depth(), deepest)
-    compiled = launch.compile_launch(kernel, problem, context.max_threads or sys.maxsize, depth)
-    if depth >= 0 and registry.holds_for_size_class(call.kernel):
+    threads, depth = context.max_threads or sys.maxsize, min(deepest, safe_depth)
+    plain = launch.compile_launch(kernel, problem, threads, depth if is_safe else deepest)
+    launches: Iterable[launch.Compiled] = [plain]
+    if not is_safe:
+        assert ranges
+        estimates = Estimates(problem, ranges, overflow.checked_type(call))
+        may_store = call.out is None or _pays_for_a_draft(call, kernel, problem)
+        checks = checking.choose(estimates, kernel, call.kernel, may_store)
+        if checks and checks[0].estimate.problem.stores and call.out is not None:
+            return run(consider(call._replace(out=None, dtype=call.result_type)), context)
+        if not checks:
+            unpacked = consider(call._replace(b=np.asarray(call.b)))
+            return run(unpacked, context._replace(launches={}))
+        launches = (launch.with_check(plain, x.kernel, x.estimate, safe_depth) for x in checks)
+    for compiled in launches:
+        result = entry.enter(compiled, *context[1:], *call)
+        if (found := compiled.stopped_at()) is None:
+            break
+        assert ranges
+        overflow.check(Range(found, found), call, ranges.sums(problem.k))
+    if registry.holds_for_size_class(call.kernel) and (depth >= 0 or not is_safe):
         remember(context, key, compiled)
-    result = entry.enter(compiled, *context[1:], *call)
     if result is None:  # `out` overlaps an input, or itself
         return run(
             consider(call._replace(out=call.out.copy(), kernel=kernel)),
             context._replace(launches={}),
         )
     return result
+
+
+def _pays_for_a_draft(call: Call, kernel: Kernel, problem: Problem) -> bool:
+    """Whether to check and store in one pass, into a new array that is then copied to `out`."""
+    reads_out = call.accumulate or getattr(call.output, "beta", 0)
+    long = kernel.cost(problem) > _DRAFT_CYCLES + call.out.nbytes
+    return bool(long and call.out.nbytes <= _DRAFT_BYTES and not (reads_out or call.in_bfloat16))
 
 
 def _streaming_depth(problem: Problem) -> int:

@@ -17,6 +17,9 @@ def get_num_threads() -> int:
 
 
 def release() -> None:
-    """End the worker threads and free the scratch memory. The next call rebuilds what it needs."""
+    """End the worker threads and free the scratch memory. The next call rebuilds what it needs.
+
+    It never waits: workers that are in a call end when that call does.
+    """
     pool.release()
     scratch.release()

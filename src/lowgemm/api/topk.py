@@ -19,6 +19,8 @@ from lowgemm.cpu.kernels.top import HEADER
 from lowgemm.cpu.norms import squared_norms
 from lowgemm.cpu.runtime import pool
 from lowgemm.cpu.runtime import progress as bars
+from lowgemm.model.float_mode import standard_floats
+from lowgemm.model.labels import check_labels
 from lowgemm.model.numbers import Range, as_array, count, one_of
 from lowgemm.model.problem import Array, StageKind
 from lowgemm.model.stages import Stage
@@ -38,9 +40,8 @@ class _Keep(Stage):
     dtype = _INT32
 
     def __init__(self, metric: str, **parameters: Array) -> None:
-        self._set(
-            _native=(StageKind("top", _INT32, metric, tuple(parameters)), *parameters.values())
-        )
+        kind = StageKind("top", _INT32, metric, tuple(parameters))
+        self._set(kind=kind, _native=(kind, *parameters.values()))
 
 
 @functools.cache
@@ -108,15 +109,16 @@ def topk(
 def _matrices(queries: Any, corpus: Any) -> tuple[Array, Any]:
     """The queries, and the corpus as columns."""
     rows = _as_bytes("queries", queries)
-    if (
-        isinstance(corpus, Packed)
-        and corpus.shape[:1] == rows.shape[-1:]
-        and corpus.dtype.itemsize == 1
-        and not corpus.is_cuda
-    ):
-        columns: Any = corpus
-    else:
-        columns = _as_bytes("corpus", corpus).T
+    packed = isinstance(corpus, Packed)
+    check_labels("K", queries=(queries, -1), corpus=(corpus, 0 if packed else -1))
+    if packed and corpus.shape[:1] != rows.shape[-1:]:
+        raise ValueError(
+            f"a packed corpus must have shape (K, N), with the K of the queries {rows.shape}; "
+            f"got {corpus.shape}. For a corpus of rows, pass pack(corpus.T)"
+        )
+    if packed and corpus.is_cuda:
+        raise ValueError("corpus is on a GPU, but topk runs on the host")
+    columns = _checked_bytes("corpus", corpus) if packed else _as_bytes("corpus", corpus).T
     if rows.ndim not in (1, 2) or columns.ndim != 2 or rows.shape[-1] != columns.shape[0]:
         raise ValueError(
             f"queries and corpus must have shapes (Q, K) and (N, K), "
@@ -130,13 +132,17 @@ def _matrices(queries: Any, corpus: Any) -> tuple[Array, Any]:
     return rows, columns
 
 
-def _as_bytes(name: str, given: Any) -> Array:
+def _as_bytes(name: str, given: Any) -> Any:
     array = as_array(name, given)
     if isinstance(given, list | tuple) and array.dtype.kind == "i":
         for dtype in map(np.dtype, (np.int8, np.uint8)):
             if Range.of_type(dtype).holds(Range.of_values(array)):
                 return array.astype(dtype)
-    if array.dtype.kind not in "biu" or array.itemsize > 1:
+    return _checked_bytes(name, array)
+
+
+def _checked_bytes(name: str, array: Any) -> Any:
+    if array.dtype.kind not in "biu" or array.dtype.itemsize > 1:
         raise TypeError(
             f"{name} must have type int8, uint8 or bool, got {array.dtype}; see lowgemm.quantize"
         )
@@ -179,6 +185,7 @@ def _column_norms(columns: Any) -> Array:
     return norms
 
 
+@standard_floats()
 def _term(metric: str, squares: Array) -> Array:
     if metric == "l2":
         return squares.astype(_INT32)  # wrapping, as the sum does until it ends in range

@@ -1,4 +1,4 @@
-"""Sums formed in a temporary: where overflow cannot be ruled out, and for users' own kernels."""
+"""Sums formed in a temporary: in slices of K, in Python's integers, or by users' own kernels."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def true_sum(call: Call, choice: Choice, context: Context) -> Array:
         total = product(call.a, np.asarray(call.b))
         return np.asarray(sum((np.asarray(x, np.float32) for x in addends), total))
 
-    if call.a.shape[-1] > overflow.safe_depth(overflow.actual_ranges(call), _INT64):
+    ranges = choice.description.ranges or overflow.actual_ranges(call)
+    if call.a.shape[-1] > overflow.safe_depth(ranges, _INT64):
         return _from_products(call, product, addends, np.dtype(object))
     if not built_in:
         return _from_products(call, product, addends, _INT64)

@@ -16,6 +16,8 @@ from lowgemm.model.problem import Array, DType
 
 Checked = TypeVar("Checked")
 
+_IMMUTABLE = (int, float, str, bytes, type, type(None), np.number, np.bool_, np.dtype)
+
 
 def whole(name: str, given: Any) -> int:
     """An integer, which C would also pass by pointer: as an array of one element."""
@@ -103,14 +105,26 @@ class Matrix(NamedTuple):
         return np.lib.stride_tricks.as_strided(buffer, shape, steps)
 
 
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return isinstance(value, _IMMUTABLE)
+
+
 def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
     """Checking a dozen numbers takes longer than a small product, so each set is checked once."""
-    cached = functools.lru_cache(maxsize=256, typed=True)(check)
+
+    @functools.lru_cache(maxsize=256, typed=True)
+    def cached(*numbers: Any) -> Checked:
+        if not _is_immutable(numbers):  # a tensor hashes as its identity, whatever it holds
+            raise TypeError
+        return check(*numbers)
 
     def checked(*numbers: Any) -> Checked:
         try:
             return cached(*numbers)
-        except TypeError:  # an argument is unhashable, or else this raises the error again
-            return check(*numbers)
+        except TypeError:  # an argument cannot be remembered, or this raises the error again
+            pass
+        return check(*numbers)
 
     return checked

@@ -12,6 +12,7 @@ import numpy.typing as npt
 import lowgemm as lg
 from lowgemm.api.matmul import into
 from lowgemm.compat.buffers import Matrix, remembered, whole
+from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.numbers import count
 from lowgemm.model.problem import Array
 
@@ -169,6 +170,7 @@ def _letter(name: str, given: Any, allowed: str) -> str:
     return letter.upper()
 
 
+@standard_floats()
 def _single(name: str, given: Any) -> float:
     if (
         not isinstance(given, int | float | np.integer | np.floating)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
+import sys
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lowgemm.cpu import catalog, isa
 from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.kernels.abi import SLOTS, Launch, Slot
+from lowgemm.cpu.kernels.abi import SLOTS, Finding, Launch, Slot
 from lowgemm.cpu.kernels.driver import Schedule
 from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.scan import Scan, range_of_width
 from lowgemm.cpu.runtime import entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
 from lowgemm.model.errors import NoKernelError
+from lowgemm.model.estimates import Estimate
 from lowgemm.model.numbers import Range, Ranges, factor_type
 from lowgemm.model.problem import DType, Layout, Problem, StageKind, Step
 
@@ -28,7 +31,16 @@ class Compiled(bytes):
     """A `Launch`, in the form that the entry reads, with what it was made from."""
 
     kernel: CpuKernel
-    result_type: DType | None  # kept alive for the pointer to it
+    # These three are kept alive for the pointers to them.
+    result_type: DType | None
+    check: Launch | None = None
+    finding: Finding | None = None
+
+    def stopped_at(self) -> int | None:
+        """If a check has stopped a call: the sum that did not fit, or 0 if it only had a doubt."""
+        if not (self.finding and self.finding.stopped):
+            return None
+        return int.from_bytes(self.finding.total, sys.byteorder, signed=True)
 
 
 class Description(NamedTuple):
@@ -104,7 +116,10 @@ def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
     if refusal := kernel.dot.ask_permission():
         raise NoKernelError(f"{kernel} cannot run: {refusal}")
     problem, transposed = kernel.oriented(rounded)
-    launch = assemble(kernel.schedule(problem), _products(rounded) / kernel.shared_cycles(rounded))
+    launch = assemble(
+        kernel.for_sums(problem).schedule(problem),
+        _products(rounded) / kernel.shared_cycles(rounded),
+    )
     launch.transposed = transposed
     return launch
 
@@ -120,6 +135,7 @@ def seal(template: Launch, result_type: DType | None, max_threads: int, max_dept
     launch = Launch.from_buffer_copy(template)
     launch.result_type = None if result_type is None else id(result_type)
     launch.max_threads, launch.max_depth = min(max_threads, pool.MAX_THREADS), max_depth
+    launch.safe_depth = launch.safe_depth if launch.check else max_depth
     compiled = Compiled(launch)
     compiled.result_type = result_type
     return compiled
@@ -131,4 +147,20 @@ def compile_launch(
     result_type = problem.out.dtype if problem.stores else None
     compiled = seal(_for_size_class(kernel, problem.rounded()), result_type, max_threads, max_depth)
     compiled.kernel = kernel
+    return compiled
+
+
+def with_check(plain: Compiled, kernel: CpuKernel, estimate: Estimate, safe_depth: int) -> Compiled:
+    """A launch that checks beyond `safe_depth`, or at any depth if the check stores the result."""
+    launch, finding = Launch.from_buffer_copy(plain), Finding()
+    check = Launch.from_buffer_copy(_for_size_class(kernel, estimate.problem.rounded()))
+    check.max_threads, check.margins = launch.max_threads, estimate.margins
+    check.finding = ctypes.addressof(finding)
+    launch.check, launch.safe_depth = ctypes.addressof(check), safe_depth
+    stores = estimate.problem.stores
+    compiled = seal(
+        check if stores else launch, plain.result_type, check.max_threads, launch.max_depth
+    )
+    compiled.kernel = kernel if stores else plain.kernel
+    compiled.check, compiled.finding = check, finding
     return compiled

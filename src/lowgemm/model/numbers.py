@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,8 @@ from lowgemm.model import devices
 from lowgemm.model.problem import Array, DType
 
 Choice = TypeVar("Choice")
+
+_AT_ONCE = 1 << 24  # elements in one NumPy call, which Ctrl-C cannot interrupt
 
 
 class Range(NamedTuple):
@@ -28,7 +31,15 @@ class Range(NamedTuple):
     @classmethod
     def of_values(cls, values: npt.ArrayLike) -> Range:
         array = distinct(np.asarray(values))
-        return cls(int(array.min()), int(array.max())) if array.size else cls(0, 0)
+        if array.size <= _AT_ONCE:
+            return cls(int(array.min()), int(array.max())) if array.size else cls(0, 0)
+        axis = max(range(array.ndim), key=lambda x: abs(array.strides[x]) * (array.shape[x] > 1))
+        x, y = map(cls.of_values, np.array_split(array, 2, axis))
+        return cls(min(x.low, y.low), max(x.high, y.high))
+
+    @property
+    def magnitude(self) -> int:
+        return max(-self.low, self.high)
 
     def holds(self, other: Range) -> bool:
         return self.low <= other.low and other.high <= self.high
@@ -54,6 +65,20 @@ class Ranges(NamedTuple):
     bias: Range
     out: Range
 
+    def factors(self) -> tuple[Range, Range]:
+        """Of a and b, less their zero points."""
+        return self.a.minus(self.a_zero), self.b.minus(self.b_zero)
+
+    def sums(self, depth: int) -> Range:
+        """At any K up to `depth`."""
+        a, b = self.factors()
+        return a.times(b).times(Range(0, depth)).plus(self.bias).plus(self.out)
+
+    def shifted(self, a_bits: int, b_bits: int) -> Ranges:
+        """With that many low bits dropped from each operand and its zero point."""
+        pairs = zip(self, (a_bits, b_bits, a_bits, b_bits, 0, 0), strict=True)
+        return Ranges(*(Range(x.low >> bits, x.high >> bits) for x, bits in pairs))
+
 
 def factor_type(dtype: DType, values: Range, kept: int = 8, prefer_unsigned: bool = False) -> DType:
     """The narrowest type to multiply an operand in, when `kept` low bytes of the sum matter."""
@@ -78,6 +103,8 @@ def as_array(name: str, values: Any) -> Array:
     # Touching `np.ma` would import it, and a fork in the middle of an import hangs the child.
     if isinstance(values, np.ndarray) and np.any(getattr(values, "_mask", False)):
         raise TypeError(f"{name} has masked elements; choose their values with .filled()")
+    if cause := _not_an_array(values):
+        raise TypeError(f"{name} {cause}")
     try:
         foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
         array = np.from_dlpack(_in_memory(values)) if foreign else np.asarray(values)
@@ -86,13 +113,40 @@ def as_array(name: str, values: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _not_an_array(values: Any) -> str | None:
+    """What is wrong with a container that NumPy would silently turn into objects or floats."""
+    library, kind = type(values).__module__.partition(".")[0], type(values).__name__
+    if library == "torch" and "sparse" in str(getattr(values, "layout", "")):
+        return "is sparse, but lowgemm takes dense arrays; convert it with .to_dense()"
+    if hasattr(values, "nnz") and hasattr(values, "todense"):
+        return f"is sparse ({kind}), but lowgemm takes dense arrays; convert it with .todense()"
+    if (library, kind) == ("lowgemm", "Quantized"):
+        return (
+            "is a Quantized, not an array; pass its .values, with its .zero as the zero point and "
+            "its .scale in Dequantize, or give it to lowgemm.Linear as the weight"
+        )
+    if library == "pandas" and hasattr(values, "dtypes"):
+        types = set(values.dtypes) if values.ndim > 1 else {values.dtype}
+        names = ", ".join(sorted(map(str, types)))
+        if not all(isinstance(x, np.dtype) for x in types) and np.any(values.isna()):
+            return f"has missing values in pandas' type {names}; choose them with .fillna()"
+        converted = np.asarray(values[:0] if values.ndim == 1 else values.iloc[:0]).dtype
+        if all(x.kind in "biu" for x in types) and converted.kind not in "biu":
+            return (
+                f"has pandas columns of type {names}, which NumPy reads as {converted}; "
+                "convert it with .to_numpy(np.int64)"
+            )
+    return None
+
+
 def _in_memory(tensor: Any) -> Any:
     """Torch exports a tensor whose values are not in its memory as if they were."""
     if not hasattr(tensor, "resolve_neg"):
         return tensor
     if tensor.numel() and not tensor.data_ptr():
         raise ValueError("the tensor has no data")
-    return tensor.resolve_neg()
+    recording = sys.modules["torch"].is_grad_enabled()
+    return (tensor if recording else tensor.detach()).resolve_neg()
 
 
 def integers(name: str, values: Any) -> Array:
@@ -133,6 +187,10 @@ def finite_floats(name: str, values: Any) -> Array:
 def reals(name: str, values: Any) -> Array:
     """Finite numbers, as a new array of float64."""
     return finite_floats(name, values).astype(np.float64)
+
+
+def is_bfloat16(dtype: Any) -> bool:
+    return str(dtype) in ("bfloat16", "torch.bfloat16")
 
 
 def as_dtype(name: str, given: Any, allowed: Sequence[npt.DTypeLike] = ()) -> DType:

@@ -20,12 +20,17 @@ MAX_DIMENSIONS = 32
 BFLOAT16: DType = np.dtype(np.uint16)  # NumPy has no such type, so its bits travel as this
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
-# a whole class of shapes. They lie closest where the best method changes. The last class is open.
+# a whole class of shapes. They lie closest where the best method changes. The last class is open,
+# except for K, whose classes go on doubling: it decides how wide the sums must be.
 SIZE_CLASSES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 96, *(128 << n for n in range(8)))
 
 
 def size_class(size: int) -> int:
     return min(bisect.bisect_left(SIZE_CLASSES, size), len(SIZE_CLASSES) - 1)
+
+
+def rounded_depth(k: int) -> int:
+    return SIZE_CLASSES[size_class(k)] if k <= SIZE_CLASSES[-1] else 1 << (k - 1).bit_length()
 
 
 class Step(enum.IntEnum):
@@ -55,6 +60,16 @@ class StageKind(NamedTuple):
     dtype: DType | None  # None for that of the product
     variant: str | None  # such as its rounding or activation
     parameters: tuple[str, ...]
+
+
+class Check(NamedTuple):
+    """Makes a problem an overflow check. See `estimates.py`."""
+
+    fits: DType
+    sum_type: DType  # of the estimates; a float stands for a product of magnitudes
+    shifts: tuple[int, int] = (0, 0)  # the low bits that a and b lose
+    bits: int = 0  # in which a doubtful element is summed again; 0 to give up at the first
+    stores: bool = False  # whether the result is stored too
 
 
 class PackedOperand:
@@ -90,10 +105,13 @@ class Problem:
     spans: tuple[Range | None, Range | None] = (None, None)  # of a and b, where under 8 bits
     symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
     device: str = "cpu"
+    check: Check | None = None
 
     @property
     def sum_type(self) -> DType:
         """The type in which zero points and bias are applied. Narrower results truncate it."""
+        if self.check:
+            return self.check.sum_type
         if self.a.dtype.kind == "f":
             return np.dtype(np.float32)
         wide = self.stage is None and self.out.dtype.itemsize == 8
@@ -102,12 +120,14 @@ class Problem:
     @property
     def stores(self) -> bool:
         """Whether there is a matrix of results, which a search does not have."""
+        if self.check:
+            return self.check.stores
         return self.stage is None or self.stage.name != "top"
 
     def rounded(self) -> Problem:
         """The problem that stands for this one's size class."""
-        m, n, k, batch = (SIZE_CLASSES[size_class(x)] for x in (self.m, self.n, self.k, self.batch))
-        return replace(self, m=m, n=n, k=k, batch=batch)
+        m, n, batch = (SIZE_CLASSES[size_class(x)] for x in (self.m, self.n, self.batch))
+        return replace(self, m=m, n=n, k=rounded_depth(self.k), batch=batch)
 
     def transposed(self) -> Problem:
         """The same product as `b.T @ a.T`, written to `out.T`."""
@@ -120,6 +140,7 @@ class Problem:
             out=self.out.transposed(),
             factors=self.factors[::-1],
             spans=self.spans[::-1],
+            check=self.check and self.check._replace(shifts=self.check.shifts[::-1]),
             a_zero=self.b_zero and self.b_zero.transposed(),
             b_zero=self.a_zero and self.a_zero.transposed(),
             bias=self.bias and self.bias.transposed(),

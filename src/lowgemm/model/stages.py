@@ -8,7 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model import devices
-from lowgemm.model.numbers import as_dtype, integers, one_of, reals
+from lowgemm.model.float_mode import standard_floats
+from lowgemm.model.numbers import as_dtype, integers, is_bfloat16, one_of, reals
 from lowgemm.model.problem import BFLOAT16, Array, DType, StageKind
 
 ROUNDINGS = ("half_even", "half_away", "double", "single")
@@ -72,11 +73,16 @@ def _scales(name: str, values: Any) -> Any:
 
 
 def _float32(name: str, values: Array) -> Array:
-    with np.errstate(over="ignore", under="ignore"):
+    with np.errstate(over="ignore"):
         narrow: Array = _own(values, np.float32)
     if not np.isfinite(narrow).all():
         raise ValueError(f"{name} must fit float32, got {values[~np.isfinite(narrow)].flat[0]}")
     return narrow
+
+
+def is_flat(values: Any) -> bool:
+    """Whether it is a list of several values, which broadcasts along the columns."""
+    return values is not None and values.ndim == 1 and len(values) > 1
 
 
 class Multiplier(Frozen):
@@ -97,6 +103,7 @@ class Multiplier(Frozen):
             raise ValueError(f"{shapes} do not broadcast together") from None
 
     @classmethod
+    @standard_floats()
     def from_scale(cls, scale: npt.ArrayLike) -> Multiplier:
         """As TFLite converts: `q` has 31 significant bits, and a scale under 2**-32 becomes 0.
 
@@ -116,19 +123,20 @@ class Multiplier(Frozen):
 
 
 class Stage(Frozen):
-    """`_native` is what kernels read: the stage's kind, and then an array for each parameter."""
+    """`_native` is what the native entry reads: a key, and then an array for each parameter.
+
+    Stages with equal keys run the same code, and are refused for the same operands.
+    """
 
     dtype: DType | None
+    kind: StageKind
     _native: tuple[Any, ...]
 
     def _lower(self, name: str, variant: str | None, **parameters: Array | None) -> None:
         given = {key: values for key, values in parameters.items() if values is not None}
         kind = StageKind(name, self.dtype, variant, tuple(given))
-        self._set(_native=(kind, *(_own(values, values.dtype) for values in given.values())))
-
-    @property
-    def kind(self) -> StageKind:
-        return self._native[0]  # type: ignore[no-any-return]
+        key = (*kind, "flat") if is_flat(given.get("row_scale")) else kind
+        self._set(kind=kind, _native=(key, *(_own(x, x.dtype) for x in given.values())))
 
     @property
     def parameters(self) -> dict[str, Array]:
@@ -139,8 +147,8 @@ class Requantize(Stage):
     """Scale each sum, round it, add `zero`, clamp it and saturate it to `dtype`.
 
     `scale` is real or a `Multiplier`; it and `zero` broadcast against the result. `rounding` is
-    "half_even" (onnxruntime, PyTorch), "half_away" (LiteRT's reference), "double" (gemmlowp,
-    TFLite, Arm Compute Library) or "single" (TFLite's single rounding).
+    "half_even" (onnxruntime, PyTorch, LiteRT by default), "half_away", "double" (gemmlowp, Arm
+    Compute Library) or "single". The arithmetic page says which of LiteRT's kernels has which.
     """
 
     __module__ = "lowgemm"
@@ -151,6 +159,7 @@ class Requantize(Stage):
     rounding: str
     clamp: tuple[int, int] | None
 
+    @standard_floats()
     def __init__(
         self,
         scale: npt.ArrayLike | Multiplier,
@@ -211,6 +220,7 @@ class Dequantize(Stage):
     activation: str | None
     dtype: DType
 
+    @standard_floats()
     def __init__(
         self,
         scale: npt.ArrayLike,
@@ -220,7 +230,6 @@ class Dequantize(Stage):
         activation: str | None = None,
         dtype: npt.DTypeLike = np.float32,
     ) -> None:
-        in_bfloat16 = str(dtype) in ("bfloat16", "torch.bfloat16")
         optional = {"row_scale": row_scale, "bias": bias}
         arrays = {"scale": _scales("scale", scale)} | {
             name: None if x is None else _scales(name, x) for name, x in optional.items()
@@ -228,7 +237,9 @@ class Dequantize(Stage):
         self._set(
             **arrays,
             activation=one_of("activation", activation, (None, *ACTIVATIONS)),
-            dtype=BFLOAT16 if in_bfloat16 else as_dtype("Dequantize's dtype", dtype, _FLOATS),
+            dtype=BFLOAT16
+            if is_bfloat16(dtype)
+            else as_dtype("Dequantize's dtype", dtype, _FLOATS),
         )
         self._lower("dequantize", activation, **arrays)
 
@@ -251,6 +262,7 @@ class Blend(Stage):
     offset: Array
     dtype = None
 
+    @standard_floats()
     def __init__(self, alpha: float = 1.0, beta: float = 0.0, offset: npt.ArrayLike = 0) -> None:
         factors = {"alpha": reals("alpha", alpha), "beta": reals("beta", beta)}
         for name, factor in factors.items():

@@ -14,6 +14,7 @@ from lowgemm.api.execute import as_workspace, dispatch
 from lowgemm.api.run import Context
 from lowgemm.compat.buffers import flag, remembered, typed
 from lowgemm.compat.megdnn.formats import FORMATS
+from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.numbers import as_array, one_of
 from lowgemm.model.problem import Array, DType
@@ -204,6 +205,7 @@ class MatrixMul:
 
 
 @remembered
+@standard_floats()
 def _deduce(
     transpose_a: bool, transpose_b: bool, format: str, mode: str, *layouts: Any
 ) -> TensorLayout:

@@ -191,6 +191,18 @@ class Function:
         if tail:
             yield from short_spans(done, total)
 
+    @contextmanager
+    def each_lane(self, flag: Value, count: Value | None) -> Iterator[Value]:
+        """Loop over the numbers of the lanes, among the first `count`, in which a flag holds."""
+        if count is not None:
+            flag &= self.constant(range(flag.lanes), I32) < count.to(I32)
+        left = self.variable(flag.as_bits())
+        with self.repeat() as leave_if:
+            leave_if(left.eq(0))
+            lane = self.call("llvm.cttz.i64", I64, left, self.constant(1, FLAG))
+            left.set(left & (left - 1))
+            yield lane
+
     def ret(self, result: Operand | None = None) -> None:
         if result is None or self.routine.returns is None:
             self.builder.ret_void()

@@ -198,6 +198,17 @@ class Value:
         """The greater value; a NaN in `self` is kept."""
         return (self < other).select(other, self)
 
+    def bit_length(self) -> Value:
+        """Of a 64-bit integer, taken as unsigned."""
+        unknown_at_zero = constant(self.builder, 0, FLAG)
+        return -call(self.builder, "llvm.ctlz.i64", I64, [self, unknown_at_zero]) + 64
+
+    def without_low_bits(self, bits: int) -> Value:
+        """As Python's `>>`, which takes any count."""
+        most = 8 * self.dtype.itemsize - 1
+        shifted = self >> min(bits, most) if bits else self
+        return shifted >> 1 if bits > most else shifted
+
     def ceil_div(self, divisor: Operand) -> Value:
         return (self + divisor - 1) // divisor
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
-from ctypes import Structure, c_double, c_int64, c_void_p
+from ctypes import Structure, c_double, c_float, c_int64, c_void_p
 
+from lowgemm.model import estimates
 from lowgemm.model.problem import MAX_DIMENSIONS, Layout, Problem
 
 MAX_BATCH_AXES = MAX_DIMENSIONS - 2
@@ -75,6 +76,16 @@ class Notes(Structure):
     )
 
 
+class Margins(Structure):
+    _fields_ = tuple((name, c_float) for name in estimates.Margins._fields)
+
+
+class Finding(Structure):
+    """What an overflow check tells Python."""
+
+    _fields_ = (("stopped", c_int64), ("total", c_int64 * 4))  # a sum that does not fit
+
+
 class Launch(Structure):
     """How to run every call of one kind. Python fills it in; native code only reads it."""
 
@@ -96,8 +107,19 @@ class Launch(Structure):
         ("products_per_thread", c_double),  # the least work that pays for a thread
         ("max_threads", c_int64),
         ("scratch", Scratch),
-        ("max_depth", c_int64),  # the K up to which the result is proved to fit
+        ("max_depth", c_int64),  # beyond this K, a call is left to Python
+        ("safe_depth", c_int64),  # beyond this K, `check` has to pass first
+        ("check", c_void_p),  # another launch
+        ("finding", c_void_p),  # null unless this launch checks, as the margins say
+        ("margins", Margins),
     )
+
+
+class Stop(enum.IntFlag):
+    """Why a job was cancelled."""
+
+    EXCEPTION = 1  # Python's, which is set
+    MAY_NOT_FIT = 2  # an overflow check did not pass
 
 
 TASKS = (
@@ -110,7 +132,7 @@ TASKS = (
     ("caller", c_int64),
     ("polled", c_int64),  # when, in milliseconds
     ("done", c_int64),  # products, since then
-    ("cancelled", c_int64),
+    ("cancelled", c_int64),  # a `Stop`
 )
 
 

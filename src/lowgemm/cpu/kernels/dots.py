@@ -18,6 +18,7 @@ from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.abi import Slot
 from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
+    MAX_DEPTH,
     Driver,
     Schedule,
     Task,
@@ -214,7 +215,7 @@ class DotProducts(CpuKernel):
         wide, thin = self.readers(seen)
         thin_lines = fit(seen.n, 32, 1)
         unit = max(dot.lanes, _WIDE)
-        deepest = caches.l2 // 8 // (thin_lines * thin.result.itemsize)
+        deepest = min(caches.l2 // 8 // (thin_lines * thin.result.itemsize), MAX_DEPTH)
         depth = fit(problem.k, min(deepest, (dot.max_steps - 1) * dot.elements), dot.elements)
         room = _MAX_SUMS // max(thin_lines, dot.lanes * wide_is_a)
         if thin_lines > self._most_thin(seen.n):  # later passes must find the wide lines in L2

@@ -20,6 +20,7 @@ from lowgemm.cpu.kernels.epilogue import Epilogue, Patch
 from lowgemm.cpu.kernels.packing import Pack, Source
 from lowgemm.model.problem import SIZE_CLASSES
 
+MAX_DEPTH = 1 << 14  # of a slab, which bounds scratch and the time between polls
 _PRODUCTS_PER_POLL = 1 << 24  # 30 us at the least, and a poll reads the clock
 
 
@@ -200,7 +201,7 @@ def fit(size: int, room: int, unit: int) -> int:
 
 def is_far(lines: int, depth: int, itemsize: int) -> bool:
     """Whether an operand comes from far enough for prefetching to pay."""
-    unbounded = max(lines, depth) == SIZE_CLASSES[-1]
+    unbounded = max(lines, depth) >= SIZE_CLASSES[-1]
     return unbounded or lines * depth * itemsize > 4 * host.caches().l2
 
 

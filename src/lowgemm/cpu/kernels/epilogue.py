@@ -11,18 +11,22 @@ from lowgemm.cpu.codegen import halves
 from lowgemm.cpu.codegen.function import Function, Span
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import F16, I64, POINTER, DType, Value
+from lowgemm.cpu.codegen.values import F16, I32, I64, POINTER, DType, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.kernels import stages, top
-from lowgemm.cpu.kernels.abi import Block, Job, Slot, layouts_by_slot
-from lowgemm.model.problem import Layout, Problem, StageKind, Step
+from lowgemm.cpu.isa.wide import is_widened
+from lowgemm.cpu.kernels import panels, stages, top
+from lowgemm.cpu.kernels.abi import Block, Job, Launch, Slot, layouts_by_slot
+from lowgemm.cpu.kernels.check import Settle, doubtful
+from lowgemm.model.numbers import Range
+from lowgemm.model.problem import Check, Layout, Problem, StageKind, Step
 
 
 def is_needed(problem: Problem, dot: Dot) -> bool:
     """False where a kernel's sums are the result, and can be written straight to `out`."""
     out = problem.out
     fits = out.across == Step.UNIT and out.dtype.itemsize == dot.sums.itemsize
-    return not fits or problem.stage is not None or any(layouts_by_slot(problem)[Slot.A_ZERO :])
+    plain = fits and not (problem.stage or problem.check or is_widened(dot))
+    return not plain or any(layouts_by_slot(problem)[Slot.A_ZERO :])
 
 
 class Patch(NamedTuple):
@@ -66,6 +70,8 @@ class Epilogue(Routine):
     a_offset: int
     b_offset: int
     folded: bool  # whether the kernel has already taken away a_offset * sum(b')
+    check: Check | None
+    settle: Settle | None
 
     # the job, the block, the matrix of the batch, and a `Patch`
     parameters = (POINTER, POINTER, I64, I64, I64, I64, I64, POINTER, I64, POINTER, POINTER)
@@ -90,6 +96,8 @@ class Epilogue(Routine):
             a_offset,
             b_offset,
             folded,
+            problem.check,
+            problem.check and _settle(target, problem, problem.check, dot),
         )
 
     def emit(self, f: Function, *args: Value) -> None:
@@ -114,8 +122,7 @@ class Epilogue(Routine):
                 address = patch.column_sums + span.start * self.line_sums.itemsize
                 b_sums = f.load(address, self.line_sums, span.width, count=span.count)
 
-            with f.loop(0, patch.rows) as row:
-
+            def finish_row(row: Value) -> None:
                 @functools.cache
                 def read(slot: int) -> Value:
                     return fixed[slot] if slot in fixed else arrays[slot].load(span, row)
@@ -125,6 +132,18 @@ class Epilogue(Routine):
                 a_sum = patch.row_sums + row * self.line_sums.itemsize
                 for term in self._terms(f, read, depth, a_sum, b_sums):
                     total += term
+                if self.check and self.settle:
+                    addends = [
+                        read(x) for x in (Slot.BIAS, Slot.OUT) if self.settle.types[x] is not None
+                    ]
+                    doubts = doubtful(Ref(f, job.launch, Launch).margins, total, addends)
+                    with f.when(doubts.any()), f.each_lane(doubts, span.count) as lane:
+                        place = (item, corner[1] + row, corner[2] + span.start + lane)
+                        f.run(self.settle, *args[:2], *place)
+                    if not self.check.stores:
+                        return
+                    total = sum((x.to(self.sum_type) for x in addends), total)
+                    total = total.to(I32) if self.stage else total
                 if self.stage is None or self.stage.name != "top":
                     arrays[Slot.OUT].store(span, row, self._finish(total, read))
                 else:
@@ -143,6 +162,9 @@ class Epilogue(Routine):
                         lambda name, lane: arrays[slots[name]].element(span, row, lane),
                     )
 
+            with f.loop(0, patch.rows) as row:
+                finish_row(row)
+
         # Four vectors of sums narrow to one whole vector of bytes.
         for span in f.spans(patch.columns, [4 * lanes, 2 * lanes], tail=lanes):
             finish_columns(span)
@@ -156,8 +178,11 @@ class Epilogue(Routine):
         b_sums: Value | None,
     ) -> list[Value]:
         def term(slot: Slot) -> Value:
-            present = self.layouts[slot] is not None
-            return read(slot).to(self.sum_type) if present else f.constant(0, self.sum_type)
+            # A check looks at the product before anything is added to it.
+            if self.layouts[slot] is None or (self.check and slot in (Slot.BIAS, Slot.OUT)):
+                return f.constant(0, self.sum_type)
+            shift = self.check.shifts[slot - Slot.A_ZERO] if self.check else 0
+            return read(slot).without_low_bits(shift).to(self.sum_type)
 
         terms = []
         # The part that is usually the same for all rows is kept apart, to be hoisted.
@@ -181,6 +206,16 @@ class Epilogue(Routine):
         if self.stage.variant == "with_beta":
             named["previous"] = read(Slot.OUT)
         return stages.apply(self.stage, total, named)
+
+
+def _settle(target: Target, problem: Problem, given: Check, dot: Dot) -> Settle:
+    types = [x and x.dtype for x in layouts_by_slot(problem)[: Slot.STAGE]]
+    if problem.packed:
+        types[Slot.B] = panels.panel_type(problem.factors[1])
+    if not problem.accumulate:
+        types[Slot.OUT] = None
+    limits = Range.of_type(given.fits)
+    return Settle(target, dot, tuple(types), problem.packed, limits, given.bits)
 
 
 class _Array:

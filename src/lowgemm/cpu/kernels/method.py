@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import I8, DType
-from lowgemm.cpu.isa import is_default, packer
+from lowgemm.cpu.isa import is_default, packer, wide
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.driver import Schedule
@@ -24,6 +24,7 @@ class CpuKernel(Kernel, abc.ABC):
 
     isa: Isa
     reads_packed: ClassVar[bool] = False
+    widens: ClassVar[bool] = True  # whether it works with a `widened` dot
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
         self.isa, self.dot, self.target = isa, dot, isa.target
@@ -79,6 +80,8 @@ class CpuKernel(Kernel, abc.ABC):
         return self.estimate(problem) if self._competes(problem) else math.inf
 
     def _competes(self, problem: Problem) -> bool:
+        if self.max_depth(problem) < min(problem.k, wide.DEEPEST):  # it would go in slices
+            return False
         return is_default(self.isa) and self.oriented(problem)[0].m >= self.dot.min_rows
 
     def estimate(self, problem: Problem) -> float:
@@ -96,12 +99,23 @@ class CpuKernel(Kernel, abc.ABC):
 
     def workspace(self, problem: Problem) -> int:
         """Includes room to align a caller's buffer."""
-        return int(self.schedule(self.oriented(problem)[0]).scratch.nbytes) + CACHE_LINE
+        way = self.oriented(problem)[0]
+        return int(self.for_sums(way).schedule(way).scratch.nbytes) + CACHE_LINE
 
     def max_depth(self, problem: Problem) -> int:
         """Sums may wrap, unless the result is wider than they are."""
         wider = problem.sum_type.itemsize > self.dot.sums.itemsize
-        return self.dot.exact_depth if wider else sys.maxsize
+        can_widen = self.widens and self.dot.exact_depth and not self.dot.own_tile
+        return sys.maxsize if not wider else wide.DEEPEST if can_widen else self.exact_depth()
+
+    def exact_depth(self) -> int:
+        """The K up to which the dot's own sums cannot wrap."""
+        return self.dot.exact_depth
+
+    def for_sums(self, problem: Problem) -> CpuKernel:
+        """The kernel that really runs: this one, or its twin with sums that cannot wrap."""
+        wraps = self.exact_depth() < problem.k and self.max_depth(problem) < sys.maxsize
+        return type(self)(self.isa, wide.widened(self.dot)) if wraps else self
 
     def oriented(self, problem: Problem) -> tuple[Problem, bool]:
         """The rounded problem as it is to run, and whether that is transposed."""
@@ -123,5 +137,7 @@ class CpuKernel(Kernel, abc.ABC):
         b_values = I8 if self.dot.b_values else b_values
         factor: DType = self.dot.factor(b_values)
         partner = self.dot.factor(a_values) if self.dot.any_signs else self.dot.partner(factor)
-        a = Reader(problem.a.dtype, a_values, partner)
-        return a, Reader(problem.b.dtype, b_values, factor)
+        a_shift, b_shift = problem.check.shifts if problem.check else (0, 0)
+        magnitudes = bool(problem.check and factor.kind == "f")
+        a = Reader(problem.a.dtype, a_values, partner, a_shift, magnitudes)
+        return a, Reader(problem.b.dtype, b_values, factor, b_shift, magnitudes)

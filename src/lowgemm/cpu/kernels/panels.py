@@ -30,3 +30,14 @@ def panels_offset(dot: Dot, columns: Size) -> Size:
 
 def column_bytes(dot: Dot, depth: Size, itemsize: int) -> Size:
     return (depth + (dot.group - 1)) // dot.group * (dot.group * itemsize)
+
+
+def element_offset(
+    dot: Dot, itemsize: int, depth: Value, columns: Value, k: Value, column: Value
+) -> Value:
+    """Where one element lies in a matrix."""
+    within = column % dot.columns
+    first = column - within
+    width = (columns - first).min(dot.columns).round_up(dot.lanes)
+    panel = panels_offset(dot, columns) + first * column_bytes(dot, depth, itemsize)
+    return panel + ((k // dot.group * width + within) * dot.group + k % dot.group) * itemsize

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import halves, shuffles
 from lowgemm.cpu.codegen.function import Function, Span
-from lowgemm.cpu.codegen.values import F16, I8, I64, U8, DType, Value, bits_type
+from lowgemm.cpu.codegen.values import F16, I8, I32, I64, U8, DType, Value, bits_type
 from lowgemm.cpu.isa.base import Dot
 
 
@@ -15,6 +15,8 @@ class Reader:
     stored: DType  # in memory
     values: DType  # the narrowest type that holds them
     result: DType
+    shift: int = 0  # the low bits to drop, for an estimate
+    magnitudes: bool = False  # whether to drop the sign
 
     @classmethod
     def plain(cls, dtype: DType) -> Reader:
@@ -61,8 +63,10 @@ class Reader:
         if self.stored == F16:
             return halves.widen(f.target, stored)
         if self.stored.kind == "b":  # NumPy takes any non-zero byte for True
-            return stored.min(1).to(self.result)
-        values = stored.to(self.values)
+            return stored.min(1).without_low_bits(self.shift).to(self.result)
+        values = stored.without_low_bits(self.shift).to(self.values)
+        if self.magnitudes:
+            return abs(values)
         return (values ^ 0x80 if self.offset else values).to(self.result)
 
     def load(
@@ -73,7 +77,11 @@ class Reader:
         count: Value | None = None,
         stride: Value | None = None,
     ) -> Value:
-        return self.convert(f, self.load_stored(f, address, lanes, count, stride))
+        values = self.convert(f, self.load_stored(f, address, lanes, count, stride))
+        if count is None or not (self.shift and self.offset):
+            return values
+        # No stored value is sure to convert to zero.
+        return (f.constant(range(lanes), I32) < count.min(lanes).to(I32)).select(values, 0)
 
     def broadcast(self, f: Function, dot: Dot, address: Value, count: Value | None = None) -> Value:
         """One group of a row of A, in every lane."""

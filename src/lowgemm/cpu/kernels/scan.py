@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.codegen import shuffles
 from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import FLAG, I64, POINTER, U64, DType, Value
+from lowgemm.cpu.codegen.values import I64, POINTER, U64, DType, Value
 from lowgemm.model.numbers import Range
 
 # A width counts the bits of the greatest magnitude, and has these flags above them.
@@ -38,9 +38,7 @@ def _magnitudes(values: Value) -> Value:
 
 
 def _width(f: Function, magnitudes: Value, signs: Value) -> Value:
-    unknown_at_zero = f.constant(0, FLAG)
-    zeros = f.call("llvm.ctlz.i64", I64, magnitudes.to(U64), unknown_at_zero)
-    return (-zeros + 64).max(_LEAST_BITS) | (signs < 0).select(NEGATIVE, 0)
+    return magnitudes.to(U64).bit_length().max(_LEAST_BITS) | (signs < 0).select(NEGATIVE, 0)
 
 
 def width_of_value(f: Function, value: Value) -> Value:

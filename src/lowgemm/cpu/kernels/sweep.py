@@ -20,6 +20,7 @@ from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.kernels import cost, epilogue
 from lowgemm.cpu.kernels.cost import ceil_div
 from lowgemm.cpu.kernels.driver import (
+    MAX_DEPTH,
     Driver,
     Schedule,
     Task,
@@ -92,7 +93,7 @@ class Sweep(Routine):
             self._prefetch(f, s, ks, lines)
         starts = self._starts(f, groups, s.column_sums, lines, (s.resume | ks.start).ne(0))
         # Integers go on from the stored sums. Floats are more accurate if summed apart.
-        can_resume = dot.registers == 1 and dot.sums.kind != "f" and not self.a_offset
+        can_resume = starts[0].dtype == dot.sums and dot.sums.kind != "f" and not self.a_offset
         for adding in f.either((s.add | ks.start).ne(0)):
             with f.loop(0, s.rows) as row:
                 address = s.sums + row * s.sums_stride + lines.start * dot.sums.itemsize
@@ -265,7 +266,8 @@ class Sweeping(CpuKernel):
         room = caches.l1 * 2 if rows <= 2 else caches.l1 // 2
         columns = fit(problem.n, room // (rows * dot.sums.itemsize), dot.span)
         in_place, pack_a, finish = self._a_in_place(problem), None, None
-        depth = 1 << 14 if in_place else fit(problem.k, caches.l2 // 8 // rows, dot.elements)
+        deepest = min(caches.l2 // 8 // rows, MAX_DEPTH)
+        depth = MAX_DEPTH if in_place else fit(problem.k, deepest, dot.elements)
         if not in_place:
             summing = bool(problem.b_zero or b.offset)
             pack_a = PackLines(target, dot, a, self._packing(problem).order, summing)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lowgemm.cpu import host
 from lowgemm.cpu.isa.base import Dot, Isa
+from lowgemm.cpu.isa.wide import is_widened
 from lowgemm.cpu.kernels import cost, epilogue
 from lowgemm.cpu.kernels import panels as prepacked
 from lowgemm.cpu.kernels.abi import Scratch
@@ -55,6 +56,7 @@ class Tiled(CpuKernel):
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
         readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
         converts = bool(a.offset or a.stored.kind == "b") and not host.has_spare_vector_pipes()
+        converts |= bool(a.shift or a.magnitudes)
         return readable and not (converts and problem.n > 2 * dot.columns)
 
     def _is_triangular(self, problem: Problem) -> bool:
@@ -153,7 +155,7 @@ class Tiled(CpuKernel):
         shallow &= cheap and not driver.triangular
         rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
         rows, summed, lines = round_up(_TALL_BLOCK, band) if rows_first else 1 << 40, band, band
-        if problem.k > depth or problem.k == SIZE_CLASSES[-1]:
+        if problem.k > depth:
             rows = summed = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
         if driver.keeps_a:
             rows = fit(problem.m, min(rows, self._kept_rows(problem)), band)
@@ -204,9 +206,10 @@ class Tiled(CpuKernel):
         far = is_far(problem.m, problem.k, a.stored.itemsize * (1 if in_place else 8))
         prefetches = keeps or (far and pack_a.order is Order.ALONG_LINES)
         from_band = a if in_place else Reader.plain(a.result)
-        tile = Tile(target, dot, from_band, from_panel, bool(a.offset), prefetches)
+        folds = bool(a.offset) and not is_widened(dot)  # the correction would not fit int32
+        tile = Tile(target, dot, from_band, from_panel, folds, prefetches)
         if epilogue.is_needed(problem, dot):
-            finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=True)
+            finish = Epilogue.of(target, problem, dot, a.offset, 0, folded=folds)
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
         triangular = self._is_triangular(problem)
         drains = problem.k >= 32 * dot.group and problem.stores and problem.out.dtype.itemsize > 1

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from lowgemm.cpu.codegen.function import Function, Span
-from lowgemm.cpu.codegen.values import F32, F64, FLAG, I32, I64, POINTER, Value
+from lowgemm.cpu.codegen.values import F32, F64, I32, I64, POINTER, Value
 
 HEADER = 2  # the int64 fields before a record's heaps
 
@@ -38,15 +38,9 @@ def offer(
 ) -> None:
     """`address_of` gives a parameter's element for one lane."""
     hopeful = rank >= threshold
-    if span.count is not None:
-        hopeful &= f.constant(range(span.width), I32) < span.count.to(I32)
     with f.when(hopeful.any()):
         f.store(spilled := f.stack(rank.nbytes), rank)
-        left = f.variable(hopeful.as_bits())
-        with f.repeat() as leave_if:
-            leave_if(left.eq(0))
-            lane = f.call("llvm.cttz.i64", I64, left, f.constant(1, FLAG))
-            left.set(left & (left - 1))
+        with f.each_lane(hopeful, span.count) as lane:
             own, bound = f.load(spilled + lane * I32.itemsize, I32), address_of("threshold", lane)
             with f.when(own >= f.load(bound, I32)):
                 record = f.load(address_of("heap", lane), POINTER)

@@ -223,6 +223,7 @@ class WinogradDriver(TiledDriver):
 class Winograd(Tiled):
     method = "winograd"
     deepest = _MAX_DEPTH
+    widens = False
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
         super().__init__(isa, replace(dot, rows=ROWS))
@@ -244,6 +245,9 @@ class Winograd(Tiled):
                 "needs one operand of 6 bits and one of 7, and a product large enough to scan them"
             )
         return "takes no zero point for the 7-bit operand" if problem.b_zero else None
+
+    def exact_depth(self) -> int:
+        return (1 << 31) // 64**2 - 1
 
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
         return Reader(problem.a.dtype, I8, I8), Reader(problem.b.dtype, I8, I8)

@@ -333,6 +333,8 @@ class _Reader:
         for index, size in enumerate((job.m, job.n, job.k, matrices)):
             place = size.to(U64).min(len(_CLASS_OF) - 1).to(I64)
             key.classes[index] = f.load(f.symbol("class_of") + place, np.dtype(np.uint8))
+        with f.when(job.k > SIZE_CLASSES[-1]):  # as `rounded_depth` does
+            key.classes[2] = (job.k - 1).bit_length() + len(SIZE_CLASSES)
 
         with f.loop(0, job.slots) as slot:
             view, itemsize = job.views[slot], f.variable(1)

@@ -4,8 +4,8 @@
           overflow, accumulate, kernel)
 
 What it does depends on `launches`:
-- a dict: run the launch stored under this kind of call, if there is one and K is within its proof;
-- a launch: run it, since Python has just proved this very call;
+- a dict: run the launch stored under this kind of call, if there is one and it takes this K;
+- a launch: run it, since Python has just made it for this very call;
 - None: return (key, m, n, k, batch) and run nothing.
 Whenever it has not run the call, for whatever reason, it returns None and has changed nothing.
 """
@@ -25,7 +25,7 @@ from lowgemm.cpu.codegen.function import CACHE_LINE, Function
 from lowgemm.cpu.codegen.routine import Routine, Target
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import F64, I32, I64, POINTER, U8, Value, Variable
-from lowgemm.cpu.kernels.abi import Launch, Slot
+from lowgemm.cpu.kernels.abi import Launch, Slot, Stop
 from lowgemm.cpu.runtime import cpython, pool, progress, scratch, tasks, tensors
 from lowgemm.cpu.runtime.cpython import Descr, NdArray, Object, extent, null
 from lowgemm.cpu.runtime.describe import Arguments, Call, Describe, Key
@@ -110,7 +110,9 @@ class Respond(Routine):
                     else:
                         state.hold(state.result, owner)  # anything but None says that it ran
         with f.when(call.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)):
-            self._run(f, state, launch)
+            with f.loop((job.k <= launch.safe_depth).to(I64), 2) as is_product:
+                job.launch = is_product.ne(0).select(launch.address, launch.check)
+                self._run(f, state, Ref(f, job.launch, Launch))
         result = state.result.get()
         state.result.set(0)
         state.let_go()
@@ -124,15 +126,18 @@ class Respond(Routine):
         worth = (products / launch.products_per_thread).min(pool.MAX_THREADS).to(I64)
         job.run_task, job.team = f.address_of(self.run_task), launch.team
         job.threads = pool.threads_for(f, job, worth).min(launch.max_threads)
-        state.take_scratch(launch.scratch.nbytes)
+        state.take_scratch(launch)
         with pool.working(f, job, worth, self.poll):
             with f.when(launch.transposed.ne(0)):
                 _transpose(f, job)
             with f.loop(0, launch.second_driver.eq(0).select(1, 2)) as phase:
                 job.driver = phase.eq(0).select(launch.driver, launch.second_driver)
                 pool.run(f, job, self.share, lambda: tasks.divide(f, job))
+            with f.when(launch.transposed.ne(0) & launch.finding.ne(0)):
+                _transpose(f, job)  # back, for the product that may follow
         state.return_scratch()
-        state.fail_if(job.cancelled.ne(0))
+        state.fail_if((job.cancelled & Stop.EXCEPTION).ne(0))
+        state.decline_if(job.cancelled.ne(0))
 
 
 @dataclass(frozen=True)
@@ -264,9 +269,11 @@ class _Call:
         with f.loop(0, job.rank) as axis:
             out.batch[axis] *= itemsize
 
-    def take_scratch(self, per_thread: Value) -> None:
+    def take_scratch(self, launch: Ref) -> None:
+        """A caller's workspace is sized for the product, so a check does not use it."""
         f, job, workspace = self.f, self.call.job, self.arguments.workspace
-        for given in f.either(workspace.ne(f.symbol("none"))):
+        per_thread = launch.scratch.nbytes
+        for given in f.either(workspace.ne(f.symbol("none")) & launch.finding.eq(0)):
             if given:  # Python has made it a flat array of bytes
                 array = Ref(f, workspace, NdArray)
                 room = (extent(array, f.constant(0))[0] - CACHE_LINE).max(0)
@@ -296,6 +303,7 @@ class _Call:
             for index, _ in self._first_arena_slot(empty=True):
                 f.call("PyList_SetItem", I32, f.symbol("arenas"), index, self.incref(self.arena))
             self.decref(self.arena)
+            self.arena.set(0)
 
     def _first_arena_slot(self, empty: bool) -> Iterator[tuple[Value, Value]]:
         f, index = self.f, self.f.variable(0)
@@ -315,7 +323,8 @@ def _align(address: Value) -> Value:
 
 def routine(target: Target) -> Entry:
     work, poll = pool.Work(target), progress.Poll(target)
-    share = pool.Share(target, work, pool.Worker(target, work), pool.Guest(target, work))
+    threads = pool.Worker(target, work), pool.Guest(target, work)
+    share = pool.Share(target, work, *threads, pool.Dismiss(target))
     measure = MeasureWidths(target, ScanPart(target), share, poll)
     parts = (Describe(target), OutIsSeparate(target), measure, tasks.RunTask(target), share, poll)
     return Entry(target, Respond(target, *parts))

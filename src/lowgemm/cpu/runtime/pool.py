@@ -66,6 +66,7 @@ class Pool(Structure):
         ("workers", c_int64),
         ("guests", c_int64),  # seats taken by another runtime's threads
         ("in_use", c_void_p),  # a lock
+        ("unwanted", c_int64),  # whether the workers are to end as soon as the pool is free
     )
 
 
@@ -193,12 +194,36 @@ class Guest(Routine):
 
 
 @dataclass(frozen=True)
+class Dismiss(Routine):
+    """End the workers. If the pool is in use, its user does that when it is done.
+
+    Waiting would deadlock in a signal handler, which runs in the middle of its own thread's call.
+    """
+
+    parameters = ()
+
+    def imports(self) -> dict[str, int]:
+        return imports()
+
+    def emit(self, f: Function) -> None:
+        pool = ref(f)
+        f.atomic("xchg", pool.member("unwanted").address, 1)
+        with f.when(_acquire(f, pool.in_use, wait=False)):
+            with f.loop(1, pool.workers + 1) as number:
+                _signal(f, pool.seats[number], State.DISMISSED)
+                _acquire(f, pool.seats[number].done)
+            pool.workers = pool.unwanted = 0
+            _release(f, pool.in_use)
+
+
+@dataclass(frozen=True)
 class Share(Routine):
     """Run a job on `job.threads` threads, or on fewer if they are not to be had."""
 
     work: Work
     worker: Worker
     guest: Guest
+    dismiss: Dismiss
 
     parameters = (POINTER,)
 
@@ -207,7 +232,7 @@ class Share(Routine):
 
     def emit(self, f: Function, job_address: Value) -> None:
         job, pool = Ref(f, job_address, Tasks), ref(f)
-        team = job.team
+        team, in_use = job.team, pool.in_use
         with f.when(team.eq(0)):
             self._hire(f, pool, job.threads - 1)
             job.threads = job.threads.min(pool.workers + 1)
@@ -224,7 +249,9 @@ class Share(Routine):
                 f.call_address(
                     team, None, f.address_of(self.guest), job_address, everyone, everyone
                 )
-        _release(f, pool.in_use)
+        _release(f, in_use)
+        with f.when(f.atomic_load(pool.member("unwanted").address).ne(0)):
+            f.run(self.dismiss)
 
     def _run_on_workers(self, f: Function, pool: Ref, job_address: Value, threads: Value) -> None:
         with f.loop(1, threads) as number:
@@ -245,6 +272,7 @@ class Share(Routine):
             f.constant(0, I32),
         )
         with f.repeat() as leave_if:
+            leave_if(seat.done.eq(0))  # in a child that a signal handler has just forked
             leave_if(
                 f.call("PyThread_acquire_lock_timed", I32, seat.done, timeout, uninterrupted).eq(1)
             )
@@ -306,25 +334,6 @@ def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None
                 f.call_address(job.run_task, None, job.address, task, 0, task.eq(0).to(I64))
 
 
-@dataclass(frozen=True)
-class Dismiss(Routine):
-    """Wait for the pool to be free, and end its workers."""
-
-    parameters = ()
-
-    def imports(self) -> dict[str, int]:
-        return imports()
-
-    def emit(self, f: Function) -> None:
-        pool = ref(f)
-        _acquire(f, pool.in_use)
-        with f.loop(1, pool.workers + 1) as number:
-            _signal(f, pool.seats[number], State.DISMISSED)
-            _acquire(f, pool.seats[number].done)
-        pool.workers = 0
-        _release(f, pool.in_use)
-
-
 def get_limit() -> int:
     with forking.lock:
         return int(_pool().limit)
@@ -345,7 +354,7 @@ def _forget_workers() -> None:
     if _pool.cache_info().currsize:
         pool = _pool()
         ctypes.memset(pool.seats, 0, ctypes.sizeof(pool.seats))
-        pool.workers, pool.in_use = 0, None
+        pool.workers, pool.in_use, pool.unwanted = 0, None, 0
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
+import functools
+import os
 import sys
 import threading
 import time
@@ -16,7 +19,7 @@ from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
 from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Tasks
+from lowgemm.cpu.kernels.abi import Stop, Tasks
 from lowgemm.cpu.runtime import cpython
 
 # Taking the GIL back can cost the 5 ms for which another thread may keep it.
@@ -38,6 +41,41 @@ def bar(products: int) -> Iterator[None]:
             _current.bar.update(products - _current.bar.n)
         finally:
             _current.bar = None
+
+
+class _Visits(ctypes.Structure):
+    """Callers' returns to Python, in the whole process."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("under_way", "closed", "forks"))
+
+
+@functools.cache
+def _visits() -> _Visits:
+    visits = _Visits.from_address(cpython.permanent(ctypes.sizeof(_Visits)))
+    atexit.register(_close, visits)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=functools.partial(_after_fork, visits))
+    return visits
+
+
+def _close(visits: _Visits) -> None:
+    """Python kills a daemon thread that asks for the GIL while it exits.
+
+    Its job, which lies on its stack, would vanish under the workers. So none asks from now on.
+    """
+    visits.closed = 1
+    while True:
+        time.sleep(0)  # hands the GIL over, which also orders the store before the load
+        if not visits.under_way:
+            return
+
+
+def _after_fork(visits: _Visits) -> None:
+    visits.under_way, visits.forks = 0, visits.forks + 1
+
+
+def _refuse_to_go_on(_products: int) -> None:
+    raise RuntimeError("a signal handler forked during this call, and its threads are not here")
 
 
 def advance(products: int) -> None:
@@ -67,7 +105,7 @@ def this_thread(f: Function) -> Value:
 
 @dataclass(frozen=True)
 class Poll(Routine):
-    """Counts some products as done. Returns 1 once the job is cancelled, with the exception set."""
+    """Counts some products as done. Returns the job's `Stop`, which is 0 while it goes on."""
 
     parameters = (POINTER, I64)
     returns = I64
@@ -77,26 +115,40 @@ class Poll(Routine):
             clock = ctypes.windll.kernel32.GetTickCount64
         else:
             clock = ctypes.CDLL(None).clock_gettime
-        known = cpython.identities(advance=advance) | cpython.addresses(_FUNCTIONS.split())
+        known = cpython.identities(advance=advance, refuse=_refuse_to_go_on)
+        known |= cpython.addresses(_FUNCTIONS.split()) | {"visits": ctypes.addressof(_visits())}
         return known | {"clock": ctypes.cast(clock, ctypes.c_void_p).value or 0}
 
     def emit(self, f: Function, job_address: Value, products: Value) -> None:
         job = Ref(f, job_address, Tasks)
-        done, cancelled = job.member("done").address, job.member("cancelled").address
-        f.atomic("add", done, products)
+        cancelled = job.member("cancelled").address
+        f.atomic("add", job.member("done").address, products)
         with f.when(this_thread(f).eq(job.caller) & f.atomic_load(cancelled).eq(0)):
             now = _milliseconds(f)
             with f.when(job.polled.eq(0)):
                 job.polled = now
             with f.when(now - job.polled >= INTERVAL_MS):
                 job.polled = now
-                f.call("PyEval_RestoreThread", None, job.python)
-                amount = f.call("PyLong_FromLongLong", POINTER, f.atomic("xchg", done, 0))
-                with f.when(amount.ne(0)):
-                    result = f.call("PyObject_CallOneArg", POINTER, f.symbol("advance"), amount)
-                    f.atomic("xchg", cancelled, result.eq(0).to(I64))
-                    f.call("Py_DecRef", None, result)
-                    f.call("Py_DecRef", None, amount)
-                f.atomic("add", cancelled, amount.eq(0).to(I64))
-                f.call("PyEval_SaveThread", POINTER)
+                self._visit_python(f, job)
         f.ret(f.atomic_load(cancelled))
+
+    def _visit_python(self, f: Function, job: Ref) -> None:
+        visits = Ref(f, f.symbol("visits"), _Visits)
+        under_way, forks = visits.member("under_way").address, visits.forks
+        f.atomic("add", under_way, 1)
+        with f.when(f.atomic_load(visits.member("closed").address).eq(0)):
+            f.call("PyEval_RestoreThread", None, job.python)
+            done = f.atomic("xchg", job.member("done").address, 0)
+            amount = f.call("PyLong_FromLongLong", POINTER, done)
+            result = f.variable(amount)
+            with f.when(amount.ne(0)):
+                result.set(f.call("PyObject_CallOneArg", POINTER, f.symbol("advance"), amount))
+                cpython.decref(f, result)
+                with f.when(result.ne(0) & visits.forks.ne(forks) & (job.threads > 1)):
+                    result.set(f.call("PyObject_CallOneArg", POINTER, f.symbol("refuse"), amount))
+                cpython.decref(f, amount)
+            with f.when(result.eq(0)):
+                f.atomic("or", job.member("cancelled").address, Stop.EXCEPTION)
+            f.call("PyEval_SaveThread", POINTER)
+        with f.when(visits.forks.eq(forks)):
+            f.atomic("add", under_way, -1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lowgemm.cpu.codegen.float_mode import standard_floats
 from lowgemm.cpu.codegen.function import Function
 from lowgemm.cpu.codegen.routine import Routine
 from lowgemm.cpu.codegen.structs import Ref
@@ -108,4 +109,5 @@ class RunTask(Routine):
             rest.set(rest // job.batch[axis])
             with f.loop(0, job.slots) as slot:
                 block.matrix[slot] += job.views[slot].batch[axis] * index
-        f.call_address(job.driver, None, job_address, block.address, notes.address)
+        with standard_floats(f):
+            f.call_address(job.driver, None, job_address, block.address, notes.address)

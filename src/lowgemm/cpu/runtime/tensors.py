@@ -6,10 +6,11 @@ entry hands a call whose `a` is a tensor to `OnTensors`, which calls it again wi
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from ctypes import Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_void_p
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,7 @@ from lowgemm.cpu.kernels.abi import Slot
 from lowgemm.cpu.runtime import cpython
 from lowgemm.cpu.runtime.cpython import Object
 from lowgemm.cpu.runtime.describe import TYPES, Arguments
+from lowgemm.model.errors import NoKernelError
 from lowgemm.model.problem import MAX_DIMENSIONS
 
 _CPU = 1
@@ -32,7 +34,7 @@ _KINDS, _SIZES = "iuf...b", 9  # DLPack numbers the kinds so; an element has up 
 _NAMES = {"requires_grad": sys.intern("requires_grad"), "is_neg": sys.intern("is_neg")}
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyErr_Clear PyObject_GetAttr PyObject_VectorcallMethod PyObject_CallOneArg
-    PyArray_NewFromDescr PyArray_EnsureArray
+    PyArray_NewFromDescr PyArray_EnsureArray PyErr_Fetch PyErr_Restore
 """
 
 
@@ -71,6 +73,7 @@ class Library(Structure):
         ("on_tensors", c_void_p),
         ("describe", c_void_p),
         ("from_numpy", c_void_p),
+        ("increment_version", c_void_p),
         ("dtypes", c_void_p * (len(_KINDS) * _SIZES)),
     )
 
@@ -91,8 +94,24 @@ def admit(torch: Any) -> None:
                 dtype
             )
         library.describe, library.from_numpy = exchange.describe, cpython.pinned(torch.from_numpy)
+        library.increment_version = cpython.pinned(torch.autograd.graph.increment_version)
         library.on_tensors = compiler.address(OnTensors(Target()))
         library.tensor_type = id(torch.Tensor)  # last, as it lets other threads in
+
+
+@contextlib.contextmanager
+def writing(out: Any) -> Iterator[None]:
+    """Tell autograd that a tensor changes, so that a backward pass that needs its values fails."""
+    refused = False
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError, NoKernelError):
+        refused = True
+        raise
+    finally:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(out, torch.Tensor) and not refused:
+            torch.autograd.graph.increment_version(out)
 
 
 @dataclass(frozen=True)
@@ -119,14 +138,24 @@ class OnTensors(Routine):
                     own.arrays[slot] = _as_array(f, known, given.arrays[slot], give_up_if)
             cpython.decref(f, result)
             result.set(f.call_address(entry, POINTER, cpython.null(f), own.address, 0))
-            give_up_if(result.eq(0) | result.eq(none))
             array, out = result.get(), given.arrays[Slot.OUT]
+            with f.when(array.ne(none) & out.ne(own.arrays[Slot.OUT])):
+                _increment_version(f, known, out)
+            give_up_if(array.eq(0) | array.eq(none))
             for written in f.either(out.ne(none)):
                 result.set(cpython.incref(f, out) if written else _as_tensor(f, known, array))
             cpython.decref(f, array)
         with f.loop(0, Slot.STAGE) as slot, f.when(own.arrays[slot].ne(given.arrays[slot])):
             cpython.decref(f, own.arrays[slot])
         f.ret(result)
+
+
+def _increment_version(f: Function, known: Ref, tensor: Value) -> None:
+    """An interrupted call has written too, so its exception is put aside meanwhile."""
+    exception = [f.stack(POINTER.itemsize) for _ in range(3)]
+    f.call("PyErr_Fetch", None, *exception)
+    cpython.decref(f, f.call("PyObject_CallOneArg", POINTER, known.increment_version, tensor))
+    f.call("PyErr_Restore", None, *(f.load(part, POINTER) for part in exception))
 
 
 def _as_array(f: Function, known: Ref, tensor: Value, give_up_if: Callable[[Value], None]) -> Value:
