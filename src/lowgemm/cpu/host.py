@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
+import struct
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -34,34 +36,59 @@ def has_spare_vector_pipes() -> bool:
     return compiler.host_cpu().startswith("znver")
 
 
-@functools.cache
-def caches(cpu: Path = Path("/sys/devices/system/cpu/cpu0")) -> Caches:
+def _linux_caches() -> dict[str, int]:
     sizes = {}
-    if (
-        sys.platform == "darwin"
-    ):  # its L2 is that of a cluster of cores, which the ceiling allows for
-        sizes = {"l1": sysctl("hw.l1dcachesize"), "l2": sysctl("hw.l2cachesize")}
-    for entry in cpu.glob("cache/index*"):
+    for entry in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with contextlib.suppress(OSError, ValueError):
             level, kind, size = ((entry / x).read_text().strip() for x in ("level", "type", "size"))
             if kind != "Instruction" and level in ("1", "2"):
                 sizes[f"l{level}"] = int(size.removesuffix("K")) << 10
+    return sizes
+
+
+def _windows_caches() -> dict[str, int]:
+    # A SYSTEM_LOGICAL_PROCESSOR_INFORMATION that holds a CACHE_DESCRIPTOR, with only what we read.
+    record, relation_cache, instruction_cache = struct.Struct("<QI4xB3xII4x"), 2, 1
+    query = ctypes.CDLL("kernel32").GetLogicalProcessorInformation
+    nbytes = ctypes.c_uint32(0)
+    query(None, ctypes.byref(nbytes))  # fails, and says how much room it needs
+    records = ctypes.create_string_buffer(nbytes.value)
+    query(records, ctypes.byref(nbytes))
+    return {
+        f"l{level}": size
+        for cpus, relation, level, size, kind in record.iter_unpack(records.raw)
+        if cpus & 1 and relation == relation_cache and kind != instruction_cache and level in (1, 2)
+    }
+
+
+@functools.cache
+def caches() -> Caches:
+    """Those of the first CPU."""
+    if sys.platform == "darwin":
+        # Its L2 is that of a cluster of cores, which the ceiling below allows for.
+        sizes = {"l1": sysctl("hw.l1dcachesize"), "l2": sysctl("hw.l2cachesize")}
+    else:
+        sizes = _windows_caches() if sys.platform == "win32" else _linux_caches()
     # Virtual machines report nonsense at times, and the scratch budget needs a ceiling.
     return Caches(**{name: min(max(size, 16 << 10), 4 << 20) for name, size in sizes.items()})
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
     """How many CPUs' worth of time this process's cgroups allow."""
-    quota = math.inf
+    quota, top = math.inf, root / "sys/fs/cgroup"
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
+            if not controllers:  # version 2
+                mounts, files = [top], ["cpu.max"]
+            elif "cpu" in controllers.split(","):
+                # The folder's name need not list the controllers in the same order.
+                mounts = [path for path in top.iterdir() if "cpu" in path.name.split(",")]
+                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
                 continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             leaf = Path(group.lstrip("/"))
-            for level in (leaf, *leaf.parents):
-                folder = root / "sys/fs/cgroup" / controllers / level
+            for folder in (mount / level for mount in mounts for level in (leaf, *leaf.parents)):
                 with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
                     words = " ".join((folder / name).read_text() for name in files).split()
                     if int(words[0]) > 0:

@@ -11,15 +11,17 @@ import tempfile
 from pathlib import Path
 
 import llvmlite
-import platformdirs
 
 MAX_FILES = 2000  # objects average 10 KB
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    chosen = os.environ.get("LOWGEMM_CACHE_DIR")
-    return Path(chosen) if chosen else platformdirs.user_cache_path("lowgemm", appauthor=False)
+    if chosen := os.environ.get("LOWGEMM_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # here, so that `make hardware` can run from a checkout without it
+
+    return platformdirs.user_cache_path("lowgemm", appauthor=False)
 
 
 @functools.cache

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import abc
-import platform
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from lowgemm.cpu.codegen.binding import process_triple
 from lowgemm.cpu.codegen.values import DType
 
 if TYPE_CHECKING:
@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    """The process's own: to an x86-64 Python on Windows for Arm, `platform.machine` says ARM64."""
+    return process_triple().partition("-")[0].replace("arm64", "aarch64")  # Apple's name for it
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from ctypes import Structure, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
 from typing import Any
 
+import numpy as np
 import numpy._core._multiarray_umath as numpy_core
 
 from lowgemm.cpu.codegen.function import Function
@@ -64,6 +66,56 @@ class Descr(Structure):
 
 class _MethodDef(Structure):
     _fields_ = (("name", c_char_p), ("code", c_void_p), ("flags", c_int), ("doc", c_char_p))
+
+
+def _misread_fields() -> Iterator[str]:
+    """Those that differ, on a sample array, from what Python reports for it."""
+    array = np.zeros((3, 10), ">c16")[:, ::2]  # with no two fields alike
+    dtype = array.dtype
+
+    def differing(layout: type[Structure], value: object, **expected: int) -> Iterator[str]:
+        fields = layout.from_address(id(value))
+        for name, right in {"type": id(type(value)), **expected}.items():
+            if getattr(fields, name) != right:
+                yield f"{type(value).__name__}.{name}"
+
+    yield from differing(Object, ())
+    yield from differing(
+        NdArray,
+        array,
+        data=array.ctypes.data,
+        ndim=array.ndim,
+        base=id(array.base),
+        dtype=id(dtype),
+        flags=array.flags.num,
+    )
+    yield from differing(
+        Descr,
+        dtype,
+        kind=ord(dtype.kind),
+        char=ord(dtype.char),
+        byteorder=ord(dtype.byteorder),
+        number=dtype.num,
+        itemsize=dtype.itemsize,
+    )
+    # Last, because following these pointers is safe only once the fields around them are right.
+    for name in ("shape", "strides"):
+        pair = (c_int64 * 2).from_address(getattr(NdArray.from_address(id(array)), name))
+        if tuple(pair) != getattr(array, name):
+            yield f"ndarray.{name}"
+
+
+def check_layouts() -> None:
+    """Generated code reads these objects directly, and would crash on another layout."""
+    if field := next(_misread_fields(), None):
+        raise ImportError(
+            f"lowgemm cannot run on Python {sys.version.split()[0]} with NumPy {np.__version__}: "
+            f"{field} is not where it expects in memory. Upgrade lowgemm, or use an earlier "
+            "64-bit CPython or NumPy 2."
+        )
+
+
+check_layouts()
 
 
 def _function(name: str, returns: Any, *parameters: Any) -> Any:
