@@ -28,8 +28,9 @@ def report() -> str:
         "cache": cache.directory(),
         "methods": ", ".join(dict.fromkeys(kernel.method for kernel in lg.kernels())),
     }
-    for each in isa.usable():
-        rows[f"isa {each}"] = ", ".join(f"{dot.name} {dot.rows}x{dot.columns}" for dot in each.dots)
+    for each, refusal in isa.refusals().items():
+        tiles = ", ".join(f"{dot.name} {dot.rows}x{dot.columns}" for dot in each.dots)
+        rows[f"isa {each}"] = f"not used: {refusal}" if refusal else tiles
     return "\n".join(f"{name:16}{value}" for name, value in rows.items())
 
 

@@ -92,20 +92,16 @@ def run(arguments: argparse.Namespace) -> int:
     if not kernels:
         raise ValueError(f"no kernel's name contains {arguments.kernel!r}")
     print(info.report(), end="\n\n", flush=True)  # first, in case a kernel crashes
-    start, failed, skipped = time.perf_counter(), 0, 0
+    start, failed = time.perf_counter(), 0
     with tqdm(kernels, unit="kernel", leave=False, disable=None) as progress:
         for kernel in progress:
             progress.set_description(kernel.name)
-            if refusal := kernel.dot.ask_permission():
-                progress.write(f"skipped {kernel}: {refusal}")
-                skipped += 1
-                continue
             failures = list(_failures(kernel))
             progress.write(
                 f"{'FAILED' if failures else 'ok':8}{kernel}"
                 + "".join(f"\n  {x}" for x in failures)
             )
             failed += bool(failures)
-    passed, seconds = len(kernels) - failed - skipped, time.perf_counter() - start
-    print(f"\n{passed} kernels right, {failed} wrong and {skipped} skipped, in {seconds:.0f} s")
+    passed, seconds = len(kernels) - failed, time.perf_counter() - start
+    print(f"\n{passed} kernels right, {failed} wrong, in {seconds:.0f} s")
     return int(bool(failed))

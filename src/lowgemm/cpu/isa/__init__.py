@@ -12,33 +12,34 @@ from lowgemm.model.problem import DType
 ALL = tuple(x.ISA for x in (amx, avx512vnni, avx512, avxvnni, avx2, i8mm, dotprod, neon, portable))
 
 
+def _allowed() -> list[Isa]:
+    """Those that the CPU has and `LOWGEMM_ISA` does not rule out."""
+    runnable = [isa for isa in ALL if host.features().issuperset(isa.target.features)]
+    cap = os.environ.get("LOWGEMM_ISA")
+    if not cap:
+        return runnable
+    for ceiling in runnable:
+        if ceiling.name == cap:
+            return [x for x in runnable if set(x.target.features) <= set(ceiling.target.features)]
+    known = any(isa.name == cap for isa in ALL)
+    cause = "needs instructions that this CPU lacks" if known else "is not a known instruction set"
+    raise ValueError(f"LOWGEMM_ISA={cap!r} {cause}; choose from {', '.join(map(str, runnable))}")
+
+
 @functools.cache
-def _cap() -> str:
-    return os.environ.get("LOWGEMM_ISA", "")
+def refusals() -> dict[Isa, str | None]:
+    """For each allowed set, fastest first: why it cannot be used after all, or None."""
+    return {isa: isa.refusal() for isa in _allowed()}
 
 
 @functools.cache
 def usable() -> tuple[Isa, ...]:
-    """Those that the CPU has and `LOWGEMM_ISA` allows, fastest first."""
-    runnable = [isa for isa in ALL if host.features().issuperset(isa.target.features)]
-    if not _cap():
-        return tuple(runnable)
-    for ceiling in runnable:
-        if ceiling.name == _cap():
-            allowed = set(ceiling.target.features)
-            return tuple(isa for isa in runnable if allowed.issuperset(isa.target.features))
-    known = any(isa.name == _cap() for isa in ALL)
-    cause = "needs instructions that this CPU lacks" if known else "is not a known instruction set"
-    raise ValueError(f"LOWGEMM_ISA={_cap()!r} {cause}; choose from {', '.join(map(str, runnable))}")
-
-
-def is_default(isa: Isa) -> bool:
-    """One whose instructions have never executed has to be asked for."""
-    return isa.has_run or isa.name == _cap()
+    """Fastest first. Every choice of instructions starts here, so all of them fall back alike."""
+    return tuple(isa for isa, refusal in refusals().items() if not refusal)
 
 
 def best() -> Isa:
-    return next(filter(is_default, usable()))
+    return usable()[0]
 
 
 @functools.cache

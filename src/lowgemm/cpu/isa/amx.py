@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I8, I32, U8, DType, Operand, Value
+from lowgemm.cpu.codegen.routine import Routine
+from lowgemm.cpu.codegen.values import I8, I32, POINTER, U8, DType, Operand, Value
 from lowgemm.cpu.isa import avx512vnni
 from lowgemm.cpu.isa.base import Isa, TileCall
 
@@ -16,7 +19,6 @@ _SIDE, _ROW_BYTES = 16, 64  # of a tile register: 16 x 16 sums, or 16 x 64 bytes
 _A, _B = 4, 6  # two registers each; the sums are in registers 0 to 3
 
 
-@functools.cache
 def permitted() -> bool:
     """Linux saves the tile registers only for a process that has asked, and it may say no."""
     arch_prctl, request_permission, tile_data = 158, 0x1023, 18
@@ -29,9 +31,6 @@ class Tdpb(avx512vnni.Vpdpbusd):
     row_unit = _SIDE
     min_rows = 8  # under this, VNNI keeps up with the cache and need not copy A
     overrun = _SIDE * 4 * _ROW_BYTES  # K is read in whole registers; A is zero out there
-
-    def ask_permission(self) -> str | None:
-        return None if permitted() else "the operating system refused AMX"
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         return -(-rows // _SIDE) * vectors * 1.3  # 16 cycles for 16 groups, and the loads
@@ -93,9 +92,56 @@ class Tdpb(avx512vnni.Vpdpbusd):
                     )
 
 
-ISA = Isa(
+_DOT = Tdpb(lanes=_SIDE, rows=2 * _SIDE, vectors=4, cycles=0.5)
+
+
+@dataclass(frozen=True)
+class TrialProduct(Routine):
+    """The kernels' own tile on uint8 by int8, just large enough to use all eight registers."""
+
+    size, depth = 2 * _SIDE, 2 * _ROW_BYTES
+    parameters = (POINTER, POINTER, POINTER)
+
+    def emit(self, f: Function, a: Value, panel: Value, sums: Value) -> None:
+        size, depth, zero = map(f.constant, (self.size, self.depth, 0))
+        call = TileCall(
+            rows=size,
+            columns=size,
+            depth=depth,
+            a=a,
+            a_stride=depth,
+            panel=panel,
+            sums=sums,
+            sums_stride=size * I32.itemsize,
+            add=zero,
+            column_sums=zero,
+            weight=zero,
+        )
+        _DOT.begin(f)
+        _DOT.emit_tile(f, call, U8, I8)
+        _DOT.end(f)
+
+    def is_right(self) -> bool:
+        # Every byte occurs. 257 is prime, so that no two rows or columns are alike.
+        pattern = np.arange(self.size * self.depth) % 257
+        a = pattern.astype(U8).reshape(self.size, self.depth)
+        b = (pattern * 3).astype(I8).reshape(self.depth, self.size)
+        panel = b.reshape(-1, _DOT.group, self.size).swapaxes(1, 2).copy()
+        sums = np.zeros((self.size, self.size), I32)
+        run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(compiler.address(self))
+        run(a.ctypes.data, panel.ctypes.data, sums.ctypes.data)
+        return np.array_equal(sums, a.astype(I32) @ b)
+
+
+class Amx(Isa):
+    def refusal(self) -> str | None:
+        if not permitted():
+            return "the operating system refused permission"
+        return None if TrialProduct(self.target).is_right() else "a trial product came out wrong"
+
+
+ISA = Amx(
     "amx",
     replace(avx512vnni.ISA.target, features=(*avx512vnni.FEATURES, "amx-tile", "amx-int8")),
-    dots=(Tdpb(lanes=_SIDE, rows=2 * _SIDE, vectors=4, cycles=0.5),),
-    has_run=False,
+    dots=(_DOT,),
 )

@@ -125,10 +125,6 @@ class Dot(abc.ABC):
         multiplies = -(-rows // self.rows_together) * self.rows_together * vectors * self.cycles
         return max(multiplies, 3.9 * strips * across, 0.5 * (strips * vectors + rows * across))
 
-    def ask_permission(self) -> str | None:
-        """Why the operating system does not allow the instruction, if it has a say."""
-        return None
-
     def begin(self, f: Function) -> None:  # noqa: B027
         """Runs before each task."""
 
@@ -144,7 +140,10 @@ class Isa:
     name: str  # as `LOWGEMM_ISA` spells it
     target: Target
     dots: tuple[Dot, ...]  # for other types, those of the sets that it includes serve
-    has_run: bool = True  # natively or under emulation
+
+    def refusal(self) -> str | None:
+        """Why a CPU that has these instructions must not use them. It is asked at first use."""
+        return None
 
     def __str__(self) -> str:
         return self.name

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen.function import CACHE_LINE
 from lowgemm.cpu.codegen.values import I8, DType
-from lowgemm.cpu.isa import is_default, packer, wide
+from lowgemm.cpu.isa import packer, wide
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.kernels import cost
 from lowgemm.cpu.kernels.driver import Schedule
@@ -63,7 +63,7 @@ class CpuKernel(Kernel, abc.ABC):
             return "does not read this packed layout"
         if not self._ways(problem.rounded()):
             return self.layout_refusal(problem.rounded())
-        return self.dot.ask_permission() if self._competes(problem) else None
+        return None
 
     def _fits_panels(self, problem: Problem) -> bool:
         ours, theirs = self.dot, packer(problem.factors[1])[1]
@@ -77,12 +77,9 @@ class CpuKernel(Kernel, abc.ABC):
 
     def cost(self, problem: Problem) -> float:
         """Infinite where the kernel is to win only for want of a rival."""
-        return self.estimate(problem) if self._competes(problem) else math.inf
-
-    def _competes(self, problem: Problem) -> bool:
-        if self.max_depth(problem) < min(problem.k, wide.DEEPEST):  # it would go in slices
-            return False
-        return is_default(self.isa) and self.oriented(problem)[0].m >= self.dot.min_rows
+        in_slices = self.max_depth(problem) < min(problem.k, wide.DEEPEST)
+        competes = self.oriented(problem)[0].m >= self.dot.min_rows and not in_slices
+        return self.estimate(problem) if competes else math.inf
 
     def estimate(self, problem: Problem) -> float:
         return self._ways(problem.rounded())[0][0]
