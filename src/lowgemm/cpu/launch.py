@@ -17,7 +17,6 @@ from lowgemm.cpu.kernels.method import CpuKernel
 from lowgemm.cpu.kernels.scan import Scan, range_of_width
 from lowgemm.cpu.runtime import entry, pool, widths
 from lowgemm.cpu.runtime.describe import Key
-from lowgemm.model.errors import NoKernelError
 from lowgemm.model.estimates import Estimate
 from lowgemm.model.numbers import Range, Ranges, factor_type
 from lowgemm.model.problem import DType, Layout, Problem, StageKind, Step
@@ -113,8 +112,6 @@ def _products(problem: Problem) -> int:
 
 @functools.lru_cache(maxsize=256)
 def _for_size_class(kernel: CpuKernel, rounded: Problem) -> Launch:
-    if refusal := kernel.dot.ask_permission():
-        raise NoKernelError(f"{kernel} cannot run: {refusal}")
     problem, transposed = kernel.oriented(rounded)
     launch = assemble(
         kernel.for_sums(problem).schedule(problem),
