@@ -1,10 +1,11 @@
 """lowgemm beside `torch._int_mm`, eager dequantization and `torch.compile`, on a GPU.
 
-This script has not yet been run. Device times come from CUDA graphs, so they leave out the host.
+The goal is twice torch's speed with dequantization. Device times come from CUDA graphs, so they
+leave out the host. The sections that take longest come last, in case time runs out.
 """
 
+import collections
 import functools
-import itertools
 import statistics
 
 import torch
@@ -15,6 +16,7 @@ from triton.testing import do_bench_cudagraph
 import lowgemm as lg
 from lowgemm.selection.tuning import measure
 
+DEVICE = "cuda"
 SHAPES = [
     *(
         (m, n, k)
@@ -24,10 +26,13 @@ SHAPES = [
     *[(32, 32000, 2048), (512, 3072, 768), (512, 768, 3072), (8192, 8192, 8192)],
     *[(7, 5003, 1999), (333, 1001, 777), (1500, 1283, 5120), (4099, 4099, 1031)],
 ]
+# Those for which it is worth compiling every tiling, and waiting for torch to tune.
+MAIN_SHAPES = [(2048, 4096, 4096), (16, 11008, 4096), (128, 4096, 4096), (512, 3072, 768)]
+STREAMED_WEIGHTS = (8, 11008, 4096)  # several, so that none is still in L2 when its turn comes
 
 
 def int8(*shape):
-    return torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda")
+    return torch.randint(-128, 128, shape, dtype=torch.int8, device=DEVICE)
 
 
 def seconds(call):
@@ -45,39 +50,75 @@ def dequantized(a, w, row_scale, scale):
     return (torch._int_mm(a, w.T) * row_scale * scale).bfloat16()
 
 
-def compare(m, n, k):
-    a, w = int8(m, k), int8(n, k)
-    b, big_a, big_w = w.T.contiguous(), padded(a, 24), padded(w, 8)
-    big_b = big_w.T.contiguous()
-    row_scale, scale = (
-        torch.rand(len(big_a), 1, device="cuda"),
-        torch.rand(len(big_w), device="cuda"),
-    )
-    stage = lg.Dequantize(scale[:n], row_scale=row_scale[:m], dtype=torch.bfloat16)
-    assert torch.equal(lg.matmul(a, w.T), torch._int_mm(big_a, big_w.T)[:m, :n])
+class Product:
+    """Random operands and scales, and the same padded for torch."""
+
+    def __init__(self, m, n, k):
+        self.name, self.operations = f"{m} x {n} x {k}", 2 * m * n * k
+        self.a, self.w = int8(m, k), int8(n, k)
+        self.big_a, self.big_w = padded(self.a, 24), padded(self.w, 8)
+        row_scale = torch.rand(len(self.big_a), 1, device=DEVICE)
+        scale = torch.rand(len(self.big_w), device=DEVICE)
+        self.for_torch = (self.big_a, self.big_w, row_scale, scale)
+        self.stage = lg.Dequantize(scale[:n], row_scale=row_scale[:m], dtype=torch.bfloat16)
+        expected = torch._int_mm(self.big_a, self.big_w.T)[:m, :n]
+        assert torch.equal(lg.matmul(self.a, self.w.T), expected), self.name
+
+    def fused_seconds(self, kernel=None):
+        return seconds(lambda: lg.matmul(self.a, self.w.T, output=self.stage, kernel=kernel))
+
+    def rate(self, time):
+        return f"{1e-12 * self.operations / time:.0f} TOP/s"
+
+
+def beside_eager(p):
+    b, big_b, fused = p.w.T.contiguous(), p.big_w.T.contiguous(), p.fused_seconds()
+    ratios = {
+        "int32": seconds(lambda: torch._int_mm(p.big_a, p.big_w.T))
+        / seconds(lambda: lg.matmul(p.a, p.w.T)),
+        "fused": seconds(lambda: dequantized(*p.for_torch)) / fused,
+    }
+    ours = seconds(lambda: lg.matmul(p.a, b))
+    try:
+        torch._int_mm(p.big_a, big_b)
+    except RuntimeError:  # cuBLAS has no kernel for some shapes in this layout
+        return fused, ratios
+    return fused, ratios | {"row-major B": seconds(lambda: torch._int_mm(p.big_a, big_b)) / ours}
+
+
+def beside_compiled(p):
     torch.compiler.reset()
     compiled = torch.compile(dequantized, mode="max-autotune-no-cudagraphs")
-    fused, theirs = (
-        seconds(lambda: lg.matmul(a, w.T, output=stage)),
-        (big_a, big_w, row_scale, scale),
-    )
-    ratios = {
-        "int32": seconds(lambda: torch._int_mm(big_a, big_w.T))
-        / seconds(lambda: lg.matmul(a, w.T)),
-        "row-major B": seconds(lambda: torch._int_mm(big_a, big_b))
-        / seconds(lambda: lg.matmul(a, b)),
-        "fused, eager": seconds(lambda: dequantized(*theirs)) / fused,
-        "fused, compiled": seconds(lambda: compiled(*theirs)) / fused,
-    }
-    cells = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
-    print(f"{m} x {n} x {k}: fused {2e-12 * m * n * k / fused:.0f} TOP/s; {cells}", flush=True)
-    return ratios
+    fused = p.fused_seconds()
+    return fused, {"fused": seconds(lambda: compiled(*p.for_torch)) / fused}
 
 
-def bandwidth(m, n=11008, k=4096, copies=8):
-    """With the weights rotated, so that none is in L2."""
-    a, weights = int8(m, k), int8(copies, n, k)
-    spare = torch.empty_like(weights)
+def compare(title, measure_ratios, shapes):
+    print(f"\nSpeed-up over {title}")
+    columns = collections.defaultdict(list)
+    for shape in shapes:
+        fused, ratios = measure_ratios(product := Product(*shape))
+        cells = ", ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items())
+        print(f"{product.name}: {product.rate(fused)} fused; {cells}")
+        for name, ratio in ratios.items():
+            columns[name].append(ratio)
+    for name, ratios in columns.items():
+        print(f"geometric mean of {len(ratios)}, {name}: {statistics.geometric_mean(ratios):.2f}x")
+
+
+def every_tiling(p):
+    """What the cost model is to be tuned by."""
+    plan = lg.plan(p.a, p.w.T, output=p.stage)
+    print(f"\n{p.name}, fused")
+    for kernel in (each.kernel for each in plan.candidates if each.supported):
+        print(
+            f"  {kernel}: {p.rate(p.fused_seconds(kernel))}", "(chosen)" * (kernel is plan.kernel)
+        )
+
+
+def bandwidth(m):
+    weights = int8(*STREAMED_WEIGHTS)
+    a, spare = int8(m, weights.shape[-1]), torch.empty_like(weights)
     copying = 2 * weights.numel() / seconds(lambda: spare.copy_(weights))
     reading = weights.numel() / seconds(lambda: [lg.matmul(a, w.T) for w in weights])
     print(f"M = {m}: {reading / 1e9:.0f} GB/s, {reading / copying:.0%} of the copy bandwidth")
@@ -89,7 +130,7 @@ def bare(x, y, z):
 
 
 def host_time():
-    a, out = int8(64, 64), torch.empty(64, 64, dtype=torch.int32, device="cuda")
+    a, out = int8(64, 64), torch.empty(64, 64, dtype=torch.int32, device=DEVICE)
     b = a.T
     ours, theirs = measure(
         [functools.partial(lg.plan(a, b), a, b, out), lambda: bare[(1,)](a, a, out)], 50
@@ -97,13 +138,16 @@ def host_time():
     print(f"host time of a planned call: {1e6 * ours:.1f} us, {ours / theirs:.2f}x a bare launch")
 
 
-if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
-    rows = list(itertools.starmap(compare, SHAPES))
-    for name in rows[0]:
-        print(
-            f"geometric mean, {name}: {statistics.geometric_mean(row[name] for row in rows):.2f}x"
-        )
+def main():
+    print(torch.cuda.get_device_properties(DEVICE).name)
+    host_time()
     for few in (1, 16):
         bandwidth(few)
-    host_time()
+    compare("eager torch", beside_eager, SHAPES)
+    for shape in MAIN_SHAPES:
+        every_tiling(Product(*shape))
+    compare("torch.compile", beside_compiled, MAIN_SHAPES)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,7 +3,8 @@
 import itertools
 import os
 import pickle
-import sys
+import timeit
+from pathlib import Path
 
 import numpy as np
 import originals
@@ -13,7 +14,6 @@ from support import BYTE_TYPES, python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.model import devices
 from lowgemm.model.stages import ACTIVATIONS, ROUNDINGS
 from lowgemm.model.weights import Weights
 
@@ -23,21 +23,20 @@ if not REAL:
     os.environ["TRITON_INTERPRET"] = "1"
 originals.module("triton")
 
-from lowgemm.cuda import launch, tilings  # noqa: E402
+import pretend_gpu  # noqa: E402
+
+from lowgemm.cuda import interop, launch, tilings  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+needs_gpu = pytest.mark.skipif(not REAL, reason="needs a GPU")
 every_tiling = pytest.mark.parametrize("kernel", tilings.KERNELS, ids=str)
 both_methods = pytest.mark.parametrize("kernel", ["64x64", "split_k"])
 
 
 @pytest.fixture(autouse=True)
 def pretend(monkeypatch):
-    """Every tensor counts as being on an H100."""
     if not REAL:
-        real = devices.on_gpu
-        monkeypatch.setattr(devices, "on_gpu", lambda x: isinstance(x, torch.Tensor) or real(x))
-        monkeypatch.setattr(tilings, "card", lambda device: tilings.Card("H100", 90, 132, 232448))
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+        pretend_gpu.install(monkeypatch.setattr)
 
 
 def gpu(x):
@@ -215,15 +214,18 @@ def test_the_bulk_copy_engine_is_used_where_alignment_allows(monkeypatch):
     if tilings.card("cuda:0").generation < 90:
         pytest.skip("needs compute capability 9.0")
     used, start = [], launch.start
-    monkeypatch.setattr(
-        launch, "start", lambda *args, **options: used.append(args[6]) or start(*args, **options)
-    )
+
+    def watched(*args, **options):
+        used.append(options["a_descriptor"] is not None)
+        start(*args, **options)
+
+    monkeypatch.setattr(launch, "start", watched)
     x = gpu(values(seeded(), np.int8, 80, 80))
     for a in (x[:, :64], x[:, 1:65]):
         assert_array_equal(
             lg.matmul(a, a.T, kernel="64x64").cpu(), reference.matmul(a.cpu(), a.cpu().T)
         )
-    assert [descriptors is not None for descriptors in used] == [True, False]
+    assert used == [True, False]
 
 
 def test_a_packed_operand_pickles_as_its_values():
@@ -293,24 +295,114 @@ def test_a_missing_extra_is_named():
     assert python(code) == "multiplying GPU arrays needs triton: install lowgemm's extra [cuda]"
 
 
-@pytest.mark.skipif(not REAL, reason="needs a GPU")
-def test_a_call_can_be_captured_in_a_graph():
-    a, stage = gpu(values(seeded(), np.int8, 8, 4096)), lg.Dequantize(0.5)
-    expected = lg.matmul(a, a.T, output=stage)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        result = lg.matmul(a, a.T, output=stage)
-    graph.replay()
-    assert torch.equal(result, expected)
+def test_writing_to_out_is_seen_by_autograd():
+    x, out = gpu(np.ones((3, 3), np.int8)), gpu(np.zeros((3, 3), np.float32))
+    product = (torch.ones_like(out, requires_grad=True) * out).sum()
+    lg.matmul(x, x, out=out, output=lg.Dequantize(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+    with torch.inference_mode():  # whose tensors have no version
+        assert (lg.matmul(x, x, out=torch.empty_like(out), output=lg.Dequantize(1)) == 3).all()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Triton's ptxas")
-@pytest.mark.parametrize(
-    ("generation", "shared", "instruction"), [(80, 166912, "mma.sync"), (90, 232448, "wgmma")]
+@pytest.fixture
+def uploads(monkeypatch):
+    """The size of each host array that goes to the GPU."""
+    sizes, pin = [], torch.Tensor.pin_memory
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: sizes.append(x.numel()) or pin(x))
+    return sizes
+
+
+def test_single_numbers_are_exact_and_need_no_upload(uploads):
+    rng = seeded()
+    a, b = values(rng, np.int8, 5, 40), values(rng, np.int8, 40, 7)
+    stages = [lg.Requantize(s, zero=-3, rounding=r) for r in ROUNDINGS for s in (1 / 777, 0)]
+    stages += [lg.Dequantize(-0.1, bias=1e-3), lg.Dequantize(1, row_scale=0)]
+    for stage in [*stages, lg.Blend(1e4 + 1e-4, offset=0.4)]:
+        check(a, b, a_zero=np.int8(-7), bias=[[-900]], output=stage)
+    assert not uploads
+
+
+def test_a_stage_is_uploaded_once_for_each_stream_and_again_for_a_graph(uploads, monkeypatch):
+    x, stage = gpu(np.ones((3, 3), np.int8)), lg.Requantize([1, 2, 3])
+
+    def uploads_in_two_calls():
+        uploads.clear()
+        for _ in range(2):
+            assert lg.matmul(x, x, output=stage)[0].tolist() == [3, 6, 9]
+        return uploads
+
+    assert uploads_in_two_calls() == [3]
+    monkeypatch.setattr(interop, "current_queue", lambda device: "another stream")
+    assert uploads_in_two_calls() == [3]
+    monkeypatch.setattr(interop, "current_queue", lambda device: None)
+    assert uploads_in_two_calls() == [3, 3]
+
+
+@pytest.mark.skipif(REAL, reason="`make hardware` runs the benchmark itself")
+def test_the_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import gpu as benchmark
+
+    pretended = {
+        "DEVICE": "cpu",
+        "SHAPES": [(7, 30, 50), (32, 64, 128)],
+        "MAIN_SHAPES": [(32, 64, 128)],
+        "STREAMED_WEIGHTS": (2, 64, 128),
+        "do_bench_cudagraph": lambda call, rep: 1.0,
+        "measure": lambda calls, rounds: [timeit.timeit(call, number=1) for call in calls],
+    }
+    for name, value in pretended.items():
+        monkeypatch.setattr(benchmark, name, value)
+    monkeypatch.setattr(torch, "compile", lambda function, mode: function)
+    benchmark.main()
+    printed = capsys.readouterr().out
+    assert printed.count("(chosen)") == 1
+    assert printed.endswith("geometric mean of 1, fused: 1.00x\n")
+
+
+# Options that are made anew for each call, from values on the host.
+on_the_host = pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"output": lg.Requantize(1e-4)},
+        lambda: {"output": lg.Dequantize(np.arange(8)), "bias": np.arange(8)},
+    ],
+    ids=["numbers", "arrays"],
 )
-def test_compiles_ahead_of_time(generation, shared, instruction, tmp_path):
-    code = f"import compile_for_gpu; compile_for_gpu.main({generation}, {shared}, {instruction!r})"
-    folder = os.path.dirname(__file__)
-    assert (
-        python(code, 280, PYTHONPATH=folder, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
-        == "compiled"
-    )
+
+
+@needs_gpu
+@on_the_host
+def test_a_call_does_not_wait_for_the_gpu(options):
+    a = gpu(values(seeded(), np.int8, 8, 4096))
+    lg.matmul(a, a.T, **options())
+    torch.cuda.synchronize()  # so that its pinned memory is free for the next call
+    torch.cuda._sleep(2_000_000_000)  # cycles, so about a second
+    lg.matmul(a, a.T, **options())
+    assert not torch.cuda.current_stream().query()
+
+
+@needs_gpu
+@on_the_host
+def test_a_call_can_be_captured_in_a_graph(options):
+    first, second = (values(seeded(seed), np.int8, 8, 4096) for seed in range(2))
+    a = gpu(first)
+    lg.matmul(a, a.T, **options())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = lg.matmul(a, a.T, **options())
+    lg.matmul(a, a.T, bias=-np.arange(8))  # must not take the host memory that the graph reads
+    a.copy_(gpu(second))
+    graph.replay()
+    assert_array_equal(result.cpu(), reference.matmul(second, second.T, **options()))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["null", "ptds", "new"])
+def test_cupy_arrays_on_each_kind_of_stream(name):
+    cupy, a = pytest.importorskip("cupy"), values(seeded(), np.int8, 70, 128)
+    with cupy.cuda.Stream(non_blocking=True) if name == "new" else getattr(cupy.cuda.Stream, name):
+        x = cupy.asarray(a)
+        result = lg.matmul(x[::-1], x.T, bias=np.arange(70))
+        assert isinstance(result, cupy.ndarray)
+        assert_array_equal(result.get(), reference.matmul(a[::-1], a.T, bias=np.arange(70)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -24,15 +25,15 @@ from lowgemm.cuda.launch import Arrays, Launch
 from lowgemm.cuda.packed import Lines
 from lowgemm.model import devices
 from lowgemm.model.numbers import Range, Ranges
-from lowgemm.model.problem import BFLOAT16, Layout, Problem, StageKind
+from lowgemm.model.problem import BFLOAT16, Array, Layout, Problem, StageKind
 from lowgemm.model.stages import Stage
 from lowgemm.selection import registry, rule
 from lowgemm.selection.rule import Candidate
 
 _ADDENDS = ("a_zero", "b_zero", "bias")
 
-# A stage is immutable, so its parameters go to each device once.
-_uploads: weakref.WeakKeyDictionary[Stage, dict[torch.device, Arrays]] = weakref.WeakKeyDictionary()
+# A stage is immutable, so its parameters are uploaded once for each `interop.current_queue`.
+_uploads: weakref.WeakKeyDictionary[Stage, dict[Hashable, Arrays]] = weakref.WeakKeyDictionary()
 
 
 class Choice(NamedTuple):
@@ -49,6 +50,7 @@ def multiply(given: Call, context: Context) -> Any:
         result = run(call, arrays, call.output and call.output.kind, context)
         if given.out is None:
             return interop.like(given.a, result)
+        torch.autograd.graph.increment_version(result)  # so that autograd notices the write
         if interop.needs_copy(given.out):
             given.out[...] = interop.like(given.out, result)
         return given.out
@@ -112,30 +114,38 @@ def _bind(given: Call) -> tuple[Call, Arrays]:
         )
     for name in _ADDENDS:
         value = getattr(call, name)
-        arrays[name] = _upload(low_bits(value), device) if isinstance(value, np.ndarray) else value
+        arrays[name] = _host_addend(value, device) if isinstance(value, np.ndarray) else value
     if isinstance(call.output, Stage):
         arrays |= _stage_arrays(call.output, device)
     return call, arrays
 
 
-def _upload(array: Any, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.array(array)).to(device)
+def _host_addend(values: Array, device: torch.device) -> torch.Tensor | int:
+    """One number travels as an argument of the kernel, and needs no upload."""
+    values = low_bits(values)
+    return (
+        int(values.astype(np.int64).item()) if values.size == 1 else interop.upload(values, device)
+    )
+
+
+def _stage_parameter(name: str, values: Any, device: torch.device) -> torch.Tensor | np.generic:
+    if not devices.on_gpu(values):
+        return values.flat[0] if values.size == 1 else interop.upload(values, device)
+    tensor: torch.Tensor = interop.as_tensor(values)
+    if tensor.device != device:
+        raise ValueError(f"the stage's {name} is on {tensor.device}, but a is on {device}")
+    return tensor
 
 
 def _stage_arrays(stage: Stage, device: torch.device) -> Arrays:
-    by_device = _uploads.setdefault(stage, {})
-    if device not in by_device:
-        named = {
-            "offset" if name == "bias" else name: interop.as_tensor(x)
-            for name, x in stage.parameters.items()
+    queue = interop.current_queue(device)
+    uploads = _uploads.setdefault(stage, {}) if queue else {}
+    if queue not in uploads:
+        uploads[queue] = {
+            "offset" if name == "bias" else name: _stage_parameter(name, values, device)
+            for name, values in stage.parameters.items()
         }
-        for name, x in named.items():
-            if devices.on_gpu(x) and x.device != device:
-                raise ValueError(f"the stage's {name} is on {x.device}, but a is on {device}")
-        by_device[device] = {
-            name: x if devices.on_gpu(x) else _upload(x, device) for name, x in named.items()
-        }
-    return by_device[device]
+    return uploads[queue]
 
 
 def _check_type(name: str, operand: Any) -> None:
@@ -217,11 +227,10 @@ class _Prepared(NamedTuple):
 
 
 def _signature(value: Any) -> Any:
-    return (
-        (value.shape, value.stride(), value.dtype, value.device)
-        if isinstance(value, torch.Tensor)
-        else value
-    )
+    """What a prepared launch depends on. An addend's int counts, as it bounds the sums."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return value.dtype if isinstance(value, np.generic) else value
 
 
 def run(call: Call, arrays: Arrays, stage: StageKind | None, context: Context) -> torch.Tensor:

@@ -1,8 +1,14 @@
 """From sums to results, on the GPU. `reference.py` defines what each stage must give.
 
-An array arrives as (pointer, batch strides, row stride, column stride), and a plain number as
-(number,). A place is (batch indices, rows, columns, mask, M, N). A parameter's stride is None
-along an axis on which it is constant.
+An array arrives as (pointer, batch strides, row stride, column stride), and a place as (batch
+indices, rows, columns, mask, M, N). A parameter, such as a scale or a zero point, is one of:
+
+- (), if it is absent;
+- (integer,), for one number. A real number is the bits of its float64, since Triton would narrow a
+  Python float to float32;
+- an array with each of its last two strides as (stride,), or as () if it is constant that way.
+
+None is not used, because Triton up to version 3.6 cannot inspect a tuple that holds it.
 """
 
 import triton
@@ -33,18 +39,23 @@ def address(array, place):
 
 @triton.jit
 def read(array, place, dtype: tl.constexpr):
-    if array is None:
+    if len(array) == 0:
         return tl.full((), 0, dtype)
     elif len(array) == 1:
-        return tl.cast(array[0], tl.int64).to(dtype)
-    elif array[2] is None:  # the same in every row, so one row is loaded
-        first = matrix(array, place[0]) + place[2] * array[3]
+        number = tl.cast(array[0], tl.int64)
+        if dtype == tl.float32 or dtype == tl.float64:
+            return number.to(tl.float64, bitcast=True).to(dtype)
+        else:
+            return number.to(dtype)
+    elif len(array[2]) == 0:  # the same in every row, so one row is loaded
+        first = matrix(array, place[0]) + place[2] * array[3][0]
         return tl.load(first, place[2] < place[5], 0).to(dtype)[None, :]
-    elif array[3] is None:
-        first = matrix(array, place[0]) + place[1] * array[2]
+    elif len(array[3]) == 0:
+        first = matrix(array, place[0]) + place[1] * array[2][0]
         return tl.load(first, place[1] < place[4], 0).to(dtype)[:, None]
     else:
-        return tl.load(address(array, place), place[3], 0).to(dtype)
+        whole = (array[0], array[1], array[2][0], array[3][0])
+        return tl.load(address(whole, place), place[3], 0).to(dtype)
 
 
 @triton.jit
@@ -60,14 +71,16 @@ def _ties_up(x, bits):
 
 
 @triton.jit
-def _requantize(acc, given, place, rounding: tl.constexpr):
-    """`given` is scale, exponent, zero, low and high."""
+def _requantize(acc, given, place, rounding: tl.constexpr, small: tl.constexpr):
+    """`given` is scale, exponent, zero, low and high. `small` says that the bounds are float32."""
     if rounding == "half_even" or rounding == "half_away":
         kind: tl.constexpr = tl.float32 if rounding == "half_even" else tl.float64
-        real = (acc.to(kind) * read(given[0], place, kind)).to(given[3][0].dtype.element_ty)
+        real = acc.to(kind) * read(given[0], place, kind)
+        if not small:
+            real = real.to(tl.float64)
         real = tl.maximum(real, read(given[3], place, real.dtype))
         real = tl.minimum(real, read(given[4], place, real.dtype))
-        if real.dtype == tl.float32:  # it is small, so the cheaper constant, 1.5 * 2**23, will do
+        if small:  # the cheaper constant, 1.5 * 2**23, will do
             whole = (real + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
         elif rounding == "half_even":
             whole = _nearest_even(real)
@@ -95,11 +108,11 @@ def _requantize(acc, given, place, rounding: tl.constexpr):
 def _dequantize(acc, given, place, activation: tl.constexpr):
     """`given` is scale, row scale, a linear layer's shift for each row, and bias."""
     scale = read(given[0], place, tl.float32)
-    if given[1] is not None:
+    if len(given[1]) > 0:
         scale = read(given[1], place, tl.float32) * scale
     x = acc.to(tl.float32) * scale
     for addend in tl.static_range(2, 4):
-        if given[addend] is not None:
+        if len(given[addend]) > 0:
             x += read(given[addend], place, tl.float32)
     if activation == "relu" or activation == "relu6":
         x = tl.where(x < 0, 0.0, x)  # unlike `maximum`, this keeps a NaN
@@ -115,19 +128,22 @@ def _dequantize(acc, given, place, activation: tl.constexpr):
 
 
 @triton.jit
-def finish(total, place, out, bias, given, form: tl.constexpr):
-    """`form` is (the stage's name, its variant, whether to accumulate)."""
-    if bias is not None:
+def finish(
+    total, place, out, bias, given,
+    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
+):  # fmt: skip
+    """`given` holds the stage's parameters, and `small` is for `_requantize`."""
+    if len(bias) > 0:
         total += read(bias, place, total.dtype)
-    if form[2]:
+    if accumulate:
         total += tl.load(address(out, place), place[3], 0).to(total.dtype)
-    if form[0] == "requantize":
-        result = _requantize(total, given, place, form[1])
-    elif form[0] == "dequantize":
-        result = _dequantize(total, given, place, form[1])
-    elif form[0] == "blend":  # `given` is alpha, beta and offset
+    if stage == "requantize":
+        result = _requantize(total, given, place, variant, small)
+    elif stage == "dequantize":
+        result = _dequantize(total, given, place, variant)
+    elif stage == "blend":  # `given` is alpha, beta and offset
         real = total.to(tl.float64) * read(given[0], place, tl.float64)
-        if form[1] == "with_beta":
+        if variant == "with_beta":
             real += tl.load(address(out, place), place[3], 0).to(tl.float64) * read(
                 given[1], place, tl.float64
             )

@@ -26,10 +26,10 @@ class Strides(NamedTuple):
         return down, across
 
     def as_parameter(self) -> tuple[Any, ...]:
-        """With None for one axis along which it is constant, so that a kernel loads less."""
+        """With () for one axis along which it is constant, so that a kernel loads less."""
         if not self.down:
-            return self.batch, None, self.across
-        return self.batch, self.down, self.across or None
+            return self.batch, (), (self.across,)
+        return self.batch, (self.down,), (self.across,) if self.across else ()
 
 
 class Geometry(NamedTuple):

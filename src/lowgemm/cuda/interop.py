@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ import torch
 from lowgemm.model import devices
 from lowgemm.model.numbers import as_dtype
 from lowgemm.model.problem import BFLOAT16, Array, DType
+
+# The handles that CUDA reserves for its two kinds of default stream. 0 also means the legacy one.
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
 def needs_copy(array: Any) -> bool:
@@ -31,7 +35,27 @@ def as_tensor(array: Any) -> Any:
 
 def like(model: Any, tensor: torch.Tensor) -> Any:
     """A result of the same kind as an input."""
-    return sys.modules["cupy"].from_dlpack(tensor) if devices.is_cupy(model) else tensor
+    if not devices.is_cupy(model):
+        return tensor
+    # Given the tensor itself, CuPy would name its stream, and torch refuses the per-thread default
+    # one. A capsule skips that exchange, which is needless as both are on the same stream.
+    return sys.modules["cupy"].from_dlpack(torch.to_dlpack(tensor))
+
+
+def upload(array: Array, device: torch.device) -> torch.Tensor:
+    """Queue a copy on the current stream. Only one from pinned memory spares the host a wait."""
+    return torch.from_numpy(np.array(array)).pin_memory().to(device, non_blocking=True)
+
+
+def current_queue(device: torch.device) -> Hashable | None:
+    """Names the work that is sure to run after an `upload` made now.
+
+    None while a graph is being captured, since the copy is then only recorded.
+    """
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    stream = torch.cuda.current_stream(device).cuda_stream
+    return device, stream, threading.get_ident() if stream == _PER_THREAD_STREAM else None
 
 
 def device_of(array: Any) -> torch.device:
@@ -53,7 +77,7 @@ def callers_stream(array: Any) -> Iterator[None]:
         stream = sys.modules["cupy"].cuda.get_current_stream(device.index).ptr
         own = (
             torch.cuda.ExternalStream(stream, device)
-            if stream
+            if stream > _LEGACY_STREAM
             else torch.cuda.default_stream(device)
         )
         with torch.cuda.device(device), torch.cuda.stream(own):

@@ -2,6 +2,9 @@
 
 Tensor cores multiply int8 only, so a uint8 operand is read with its top bit flipped, and the 128
 that this takes away joins its zero point.
+
+Loops are in functions of their own. After a loop, Triton 3.5 has lost any 1 that the enclosing
+function's arguments held in a nested tuple, as strides do.
 """
 
 import triton
@@ -43,45 +46,61 @@ def _partial(partials, number, place):
 
 
 @triton.jit
+def _sum_over_k(
+    a_first, a_down, a_across, a_descriptor, b_first, b_down, b_across, b_descriptor,
+    place, row, column, start, count, k, sums_a: tl.constexpr, sums_b: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """A tile's products over `count` of K, and the wanted sums of A's rows and B's columns."""
+    acc = tl.zeros((BM, BN), tl.int32)
+    a_sums, b_sums = tl.zeros((BM,), tl.int32), tl.zeros((BN,), tl.int32)
+    for step in range(tl.cdiv(count, BK).to(tl.int32)):
+        depth = start + step * BK
+        if a_descriptor is not None:
+            left = a_descriptor.load([row.to(tl.int32), depth.to(tl.int32)])
+            right = b_descriptor.load([column.to(tl.int32), depth.to(tl.int32)])
+        else:
+            ks = depth + tl.arange(0, BK)
+            left = _load_int8(a_first, place[1], a_down, ks, a_across, place[4], k)
+            right = _load_int8(b_first, place[2], b_across, ks, b_down, place[5], k)
+        acc = tl.dot(left, right.T, acc, out_dtype=tl.int32)
+        if sums_a:
+            a_sums += tl.sum(left.to(tl.int32), 1)
+        if sums_b:
+            b_sums += tl.sum(right.to(tl.int32), 1)
+    return acc, a_sums, b_sums
+
+
+@triton.jit
 def multiply(
-    sizes, shape, a, b, descriptors, zeros, line_sums, partials, out, bias, given,
-    form: tl.constexpr, offsets: tl.constexpr, wide: tl.constexpr,
+    sizes, shape, a, b, a_descriptor, b_descriptor, zeros, line_sums, partials, out, bias, given,
+    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
+    offsets: tl.constexpr, wide: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """One tile, over one split of K.
 
-    `sizes` is M, N, K, the depth of a split and the number of matrices. `descriptors`, if any,
-    are the bulk copy engine's view of A and of B transposed. `offsets` is what reading added to
-    each operand. A line sum that is needed and not given is formed here.
+    `sizes` is M, N, K, the depth of a split and the number of matrices. The descriptors, if any,
+    are the bulk copy engine's views of A and of B transposed; up to version 3.7, Triton cannot
+    launch with those inside a tuple. `offsets` is what reading added to each operand. A line sum
+    that is needed and not given is formed here.
     """
     m, n, k = sizes[0], sizes[1], sizes[2]
     place, number, row, column = _place(shape, m, n, BM, BN)
     kind: tl.constexpr = tl.int64 if wide else tl.int32
-    needs_b_sums: tl.constexpr = zeros[0] is not None or offsets[0] != 0
-    needs_a_sums: tl.constexpr = zeros[1] is not None or offsets[1] != 0
+    needs_b_sums: tl.constexpr = len(zeros[0]) > 0 or offsets[0] != 0
+    needs_a_sums: tl.constexpr = len(zeros[1]) > 0 or offsets[1] != 0
 
     split = tl.program_id(1).to(tl.int64)
     start = split * sizes[3]
-    acc, a_sums, b_sums = (
-        tl.zeros((BM, BN), tl.int32),
-        tl.zeros((BM,), tl.int32),
-        tl.zeros((BN,), tl.int32),
-    )
-    a_first, b_first = matrix(a, place[0]), matrix(b, place[0])
-    for step in range(tl.cdiv(tl.minimum(sizes[3], k - start), BK).to(tl.int32)):
-        depth = start + step * BK
-        if descriptors is not None:
-            left = descriptors[0].load([row.to(tl.int32), depth.to(tl.int32)])
-            right = descriptors[1].load([column.to(tl.int32), depth.to(tl.int32)])
-        else:
-            ks = depth + tl.arange(0, BK)
-            left = _load_int8(a_first, place[1], a[2], ks, a[3], m, k)
-            right = _load_int8(b_first, place[2], b[3], ks, b[2], n, k)
-        acc = tl.dot(left, right.T, acc, out_dtype=tl.int32)
-        if needs_a_sums and line_sums[0] is None:
-            a_sums += tl.sum(left.to(tl.int32), 1)
-        if needs_b_sums and line_sums[1] is None:
-            b_sums += tl.sum(right.to(tl.int32), 1)
+    acc, a_sums, b_sums = _sum_over_k(
+        matrix(a, place[0]), a[2], a[3], a_descriptor,
+        matrix(b, place[0]), b[2], b[3], b_descriptor,
+        place, row, column, start, tl.minimum(sizes[3], k - start), k,
+        sums_a=needs_a_sums and len(line_sums[0]) == 0,
+        sums_b=needs_b_sums and len(line_sums[1]) == 0,
+        BM=BM, BN=BN, BK=BK,
+    )  # fmt: skip
 
     # The corrections are linear, so those that are known for all of K go into the first split.
     total, once = acc.to(kind), (split == 0).to(kind)
@@ -95,31 +114,29 @@ def multiply(
         known = read(line_sums[0], place, kind) - tl.cast(k, tl.int64).to(kind) * a_zero
         total -= b_zero * (a_sums.to(kind)[:, None] + once * known)
     if partials is None:
-        finish(total, place, out, bias, given, form)
+        finish(total, place, out, bias, given, stage, variant, accumulate, small)
     else:
         tl.store(_partial(partials, split * sizes[4] + number, place), total, place[3])
 
 
 @triton.jit
-def add_partials(
-    sizes,
-    shape,
-    splits,
-    partials,
-    out,
-    bias,
-    given,
-    form: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-):
-    place, number, _, _ = _place(shape, sizes[0], sizes[1], BM, BN)
+def _sum_over_splits(partials, splits, matrices, number, place, BM: tl.constexpr, BN: tl.constexpr):
     total = tl.zeros((BM, BN), partials.dtype.element_ty)
     for split in range(splits):
-        total += tl.load(
-            _partial(partials, tl.cast(split, tl.int64) * sizes[4] + number, place), place[3], 0
-        )
-    finish(total, place, out, bias, given, form)
+        where = _partial(partials, tl.cast(split, tl.int64) * matrices + number, place)
+        total += tl.load(where, place[3], 0)
+    return total
+
+
+@triton.jit
+def add_partials(
+    sizes, shape, splits, partials, out, bias, given,
+    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    place, number, _, _ = _place(shape, sizes[0], sizes[1], BM, BN)
+    total = _sum_over_splits(partials, splits, sizes[4], number, place, BM, BN)
+    finish(total, place, out, bias, given, stage, variant, accumulate, small)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -17,11 +18,10 @@ _PARAMETERS = {
     "requantize": ("scale", "exponent", "zero", "low", "high"),
     "dequantize": ("scale", "row_scale", "shift", "offset"),
     "blend": ("alpha", "beta", "offset"),
-    None: (),
 }
 _PREPARE_TILE = (32, 128)
 
-Arrays = dict[str, Any]  # tensors and ints, by name
+Arrays = dict[str, Any]  # by name: tensors, an addend's int, and a stage's NumPy scalars
 
 
 def start(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -62,8 +62,6 @@ class Launch:
         self.buffers, self.prepares = tiling.buffers(problem), tilings.prepares(problem)
         self.sizes = (problem.m, problem.n, problem.k, tiling.split_depth(problem), problem.batch)
         self.grid = (tiling.tiles(problem), tiling.splits(problem))
-        stage = problem.stage
-        self.form = (stage and stage.name, stage and stage.variant, problem.accumulate)
         self.parameters = {name: x.as_parameter() for name, x in geometry.strides.items()}
         self.sum_type = torch.int64 if problem.sum_type.itemsize == 8 else torch.int32
         fits = problem.batch == 1 and problem.k > 0 and max(self.sizes) < 2**31
@@ -80,46 +78,49 @@ class Launch:
         b, b_sums = self._operand(arrays, "b", *buffers[2:4])
         partials = None if buffers[4] is None else buffers[4].view(self.sum_type)
 
-        def parameter(name: str) -> Any:
+        def parameter(name: str) -> tuple[Any, ...]:
+            """In one of the forms that `epilogue.py` describes."""
             given = arrays.get(name)
             if isinstance(given, torch.Tensor):
                 return (given, *self.parameters[name])
-            return (given,) if given else None
+            if isinstance(given, np.floating):
+                return (int(np.float64(given).view(np.int64)),)
+            return (int(given),) if given else ()  # an absent integer reads as zero
 
-        finishing = (
-            (out, *geometry.strides["out"]),
-            parameter("bias"),
-            tuple(map(parameter, _PARAMETERS[self.form[0]])),
-            self.form,
-        )
+        stage = self.problem.stage
+        finishing = {
+            "sizes": self.sizes,
+            "shape": geometry.batch,
+            "partials": partials,
+            "out": (out, *geometry.strides["out"]),
+            "bias": parameter("bias"),
+            "given": tuple(map(parameter, _PARAMETERS[stage.name])) if stage else (),
+            "stage": stage and stage.name,
+            "variant": stage and stage.variant,
+            "accumulate": self.problem.accumulate,
+            "small": "low" in arrays and arrays["low"].itemsize == 4,
+            "BM": tiling.rows,
+            "BN": tiling.columns,
+        }
+        a_descriptor, b_descriptor = self._descriptors(a, b)
         start(
             kernels.multiply,
             self.grid,
-            *(self.sizes, geometry.batch, a, b, self._descriptors(a, b) if self.bulk else None),
-            (parameter("a_zero"), parameter("b_zero")),
-            *((a_sums, b_sums or parameter("b_sums")), partials, *finishing),
-            *(
-                self.offsets,
-                self.sum_type == torch.int64,
-                tiling.rows,
-                tiling.columns,
-                tiling.depth,
-            ),
+            a=a,
+            b=b,
+            a_descriptor=a_descriptor,
+            b_descriptor=b_descriptor,
+            zeros=(parameter("a_zero"), parameter("b_zero")),
+            line_sums=(a_sums, b_sums or parameter("b_sums")),
+            offsets=self.offsets,
+            wide=self.sum_type == torch.int64,
+            BK=tiling.depth,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
+            **finishing,
         )
         if partials is not None:
-            start(
-                kernels.add_partials,
-                self.grid[:1],
-                self.sizes,
-                geometry.batch,
-                self.grid[1],
-                partials,
-                *finishing,
-                tiling.rows,
-                tiling.columns,
-            )
+            start(kernels.add_partials, self.grid[:1], splits=self.grid[1], **finishing)
 
     def _carve(
         self, workspace: torch.Tensor | None, device: torch.device
@@ -147,7 +148,7 @@ class Launch:
         """The operand as the kernel is to read it, and its line sums if a first pass made them."""
         geometry, strides = self.geometry, self.geometry.strides[name]
         if to is None or sums is None:
-            return (arrays[name], *strides), None
+            return (arrays[name], *strides), ()
         lines, width, sums = (
             geometry.m if name == "a" else geometry.n,
             tilings.aligned(geometry.k),
@@ -165,11 +166,13 @@ class Launch:
         )
         batch = tuple(count * width for count in counts)
         if name == "a":
-            return (to, batch, width, 1), (sums, counts, 1, None)
-        return (to, batch, 1, width), (sums, counts, None, 1)
+            return (to, batch, width, 1), (sums, *Strides(counts, 1, 0).as_parameter())
+        return (to, batch, 1, width), (sums, *Strides(counts, 0, 1).as_parameter())
 
-    def _descriptors(self, a: Any, b: Any) -> tuple[TensorDescriptor, ...] | None:
+    def _descriptors(self, a: Any, b: Any) -> tuple[TensorDescriptor | None, ...]:
         """For the bulk copy engine, if both operands are aligned int8, contiguous along K."""
+        if not self.bulk:
+            return None, None
         tiling, problem = self.tiling, self.problem
         sides = (
             (a[0], a[2], a[3], problem.m, tiling.rows),
@@ -178,7 +181,7 @@ class Launch:
         for tensor, stride, step, _, _ in sides:
             misaligned = (tensor.data_ptr() | stride) % tilings.ALIGNMENT
             if tensor.dtype != torch.int8 or step != 1 or stride < problem.k or misaligned:
-                return None
+                return None, None
         return tuple(
             TensorDescriptor(x, [lines, problem.k], [stride, 1], [block, tiling.depth])
             for x, stride, _, lines, block in sides
