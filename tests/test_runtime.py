@@ -67,7 +67,7 @@ def test_workers_start_on_demand_sleep_when_idle_and_end_on_release():
     lg.set_num_threads(4)
     lg.matmul(A[:4, :4], B[:4, :4])
     assert os_threads() == before
-    assert_array_equal(lg.matmul(A, B), PRODUCT)
+    assert_array_equal(lg.matmul(A, B, kernel="portable"), PRODUCT)  # AMX needs fewer threads
     assert os_threads() == before + 3
 
     time.sleep(0.3)
