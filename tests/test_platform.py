@@ -1,4 +1,4 @@
-"""What a given CPU must pick. `.ci/emulate` names the CPU's instruction set in LOWGEMM_TEST_ISA."""
+"""What a given CPU must pick. The `.ci` scripts name its instruction set in LOWGEMM_TEST_ISA."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from lowgemm.cpu import isa
 from lowgemm.model.weights import Weights
 from lowgemm.selection import registry
 
-pytestmark = pytest.mark.skipif(not ONLY_ISA, reason="runs under .ci/emulate")
+pytestmark = pytest.mark.skipif(not ONLY_ISA, reason="runs under .ci/emulate and .ci/amx")
 
 
 def ran(call):
@@ -27,7 +27,7 @@ def test_the_default_kernels_and_their_bits():
     assert str(isa.best()) == ONLY_ISA
     lg.set_num_threads(2)
     a, w = values(seeded(), np.uint8, 120, 250), values(seeded(1), np.int8, 190, 250)
-    few_rows = "dotprod" if ONLY_ISA == "i8mm" else ONLY_ISA
+    few_rows = {"i8mm": "dotprod", "amx": "avx512vnni"}.get(ONLY_ISA, ONLY_ISA)
     options = {"a_zero": 3, "output": lg.Dequantize(1e-3, activation="relu", dtype=np.float16)}
     for x, b, name in [
         (a, lg.pack(w.T), f"{ONLY_ISA}_int8_tiled"),
