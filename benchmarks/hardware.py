@@ -40,11 +40,11 @@ def parts(small):
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
     pytest += ["-n", "auto", "--maxprocesses", "16"]
     return {
-        "verify": Part(["-m", "lowgemm", "verify"], 60),
+        "verify": Part(["-m", "lowgemm", "verify"], 80),
         "amx-tests": Part([*pytest, "tests/test_amx.py"], 30, ("amx", "pytest")),
         "amx-speed": Part(["benchmarks/amx.py", *size], 50, ("amx",)),
-        "scaling": Part(["benchmarks/scaling.py", *size], 60),
-        "gpu-tests": Part([*pytest, "tests/test_cuda.py"], 160, ("gpu", "pytest")),
+        "scaling": Part(["benchmarks/scaling.py", *size], 50),
+        "gpu-tests": Part([*pytest, "tests/test_cuda.py"], 150, ("gpu", "pytest")),
         "gpu-speed": Part(["benchmarks/gpu.py"], 200, ("gpu",)),
     }
 
