@@ -247,6 +247,16 @@ def test_linear(condition, depth):
     assert layer(gpu(x).bfloat16()).dtype == torch.bfloat16
 
 
+@pytest.mark.parametrize(("x_size", "w_size"), [(1, 1), (3e38, 1e-7), (1e-7, 1e35), (1e-40, 1e30)])
+def test_linear_with_rows_of_any_size(x_size, w_size):
+    rng = seeded()
+    weight = (rng.uniform(0, 1, (9, 75)) * w_size).astype("f4")
+    weight[0] *= 1000
+    weight[1] /= 1000
+    x = (rng.uniform(0, 1, (3, 75)) * x_size).astype("f4")
+    assert_allclose(lg.Linear(weight)(gpu(x)).cpu(), np.float64(x) @ weight.T, 0.01)
+
+
 def test_a_model_on_the_gpu():
     import lowgemm.torch
 

@@ -31,12 +31,15 @@ def rounding(number):
 def calls():
     rng = seeded()
     a, b, scale = values(rng, np.int8, 200, 300), values(rng, np.int8, 300, 250), rng.random(250)
-    x, small = values(rng, "f4", 200, 300), scale / 3000
+    x, small, w = values(rng, "f4", 200, 300), scale / 3000, values(rng, "f8", 70, 300)
     return [
         *(lambda r=r: lg.matmul(a, b, output=lg.Requantize(small, rounding=r)) for r in ROUNDINGS),
         lambda: lg.matmul(a, b, output=lg.Dequantize(scale, bias=scale, dtype=np.float16)),
         lambda: lg.matmul(a, b, output=lg.Blend(0.3, offset=scale)),
         lambda: lg.matmul(x, x.T, bias=scale[:200]),
+        lambda: lg.quantize(w, axis=0, symmetric=False).dequantize(),
+        lambda: lg.Linear(w, scale[:70], activation="gelu")(w),
+        lambda: lg.Linear(w, bits=4).dequantize(),
         lambda: lg.topk(a, b.T, 5, metric="cosine")[0],
     ]
 

@@ -14,6 +14,7 @@ from lowgemm.api import conditioning
 from lowgemm.cpu.linear.layer import PreparedLayer, Style, Team, launches
 from lowgemm.cpu.linear.memory import Memory
 from lowgemm.model import devices, forking
+from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.numbers import as_array, count, one_of
 from lowgemm.model.problem import BFLOAT16, MAX_DIMENSIONS, Array
 from lowgemm.model.quantized import Quantized, check_bits, float32_range
@@ -54,6 +55,7 @@ class Linear(Frozen):
     _own_launches: Any
     _on_devices: dict[Any, Any]
 
+    @standard_floats()
     def __init__(
         self,
         weight: npt.ArrayLike | Quantized,
@@ -125,9 +127,9 @@ class Linear(Frozen):
         rows = as_array("x", x)
         if rows.dtype.kind != "f":
             raise TypeError(f"x must hold floats, got type {rows.dtype}; for integers call matmul")
-        return self._run(
-            rows if rows.dtype == _FLOAT16 else rows.astype(_FLOAT32, copy=False), style, team
-        )
+        with standard_floats():
+            rows = rows if rows.dtype == _FLOAT16 else rows.astype(_FLOAT32, copy=False)
+        return self._run(rows, style, team)
 
     def _run(self, x: Array, style: Style, team: Team) -> Array:
         assert x.dtype in (_FLOAT32, _FLOAT16, BFLOAT16)
@@ -162,10 +164,12 @@ class Linear(Frozen):
         """A read-only copy."""
         return np.frombuffer(self._memory.vector("bias").tobytes(), _FLOAT32)
 
+    @standard_floats()
     def dequantize(self) -> Array:
         """The float32 weight that the layer stands for."""
         return self._memory.weights().dequantize()
 
+    @standard_floats()
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Linear:
         """A layer with the same quantized weight, and this bias and activation."""
         rest = _checked(self.out_features, bias, activation)

@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_index
 
+from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.numbers import count, finite_floats
 from lowgemm.model.problem import Array
 from lowgemm.model.quantized import Quantized, check_bits, code_range
@@ -13,6 +14,7 @@ from lowgemm.model.quantized import Quantized, check_bits, code_range
 _LEAST_SCALE = np.finfo(np.float32).tiny
 
 
+@standard_floats()
 def quantize(
     x: npt.ArrayLike,
     *,

@@ -106,14 +106,16 @@ def _requantize(acc, given, place, rounding: tl.constexpr, small: tl.constexpr):
 
 @triton.jit
 def _dequantize(acc, given, place, activation: tl.constexpr):
-    """`given` is scale, row scale, a linear layer's shift for each row, and bias."""
+    """`given` is scale, row scale, a linear layer's shift, `centred` and unit, and bias."""
     scale = read(given[0], place, tl.float32)
     if len(given[1]) > 0:
         scale = read(given[1], place, tl.float32) * scale
     x = acc.to(tl.float32) * scale
-    for addend in tl.static_range(2, 4):
-        if len(given[addend]) > 0:
-            x += read(given[addend], place, tl.float32)
+    if len(given[2]) > 0:
+        x += read(given[2], place, tl.float32) * read(given[3], place, tl.float32)
+        x *= read(given[4], place, tl.float32)
+    if len(given[5]) > 0:
+        x += read(given[5], place, tl.float32)
     if activation == "relu" or activation == "relu6":
         x = tl.where(x < 0, 0.0, x)  # unlike `maximum`, this keeps a NaN
     if activation == "relu6":

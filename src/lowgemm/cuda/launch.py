@@ -16,7 +16,7 @@ from lowgemm.model.problem import Problem
 # The parameters of each stage, in the order in which `epilogue.py` takes them.
 _PARAMETERS = {
     "requantize": ("scale", "exponent", "zero", "low", "high"),
-    "dequantize": ("scale", "row_scale", "shift", "offset"),
+    "dequantize": ("scale", "row_scale", "shift", "centred", "unit", "offset"),
     "blend": ("alpha", "beta", "offset"),
 }
 _PREPARE_TILE = (32, 128)

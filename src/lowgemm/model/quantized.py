@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.numbers import Range, as_array, count, finite_floats, integers
 from lowgemm.model.problem import Array
 from lowgemm.model.stages import Frozen
@@ -26,6 +27,7 @@ class Quantized(Frozen):
     group: int | None
     group_axis: int
 
+    @standard_floats()
     def __init__(
         self,
         values: npt.ArrayLike,
@@ -72,6 +74,7 @@ class Quantized(Frozen):
             return parameter
         return parameter.take(np.arange(self.shape[self.group_axis]) // self.group, self.group_axis)
 
+    @standard_floats()
     def dequantize(self) -> Array:
         """The real numbers, in float32."""
         steps = np.subtract(self.values, self.spread(self.zero), dtype=np.float32)

@@ -10,6 +10,7 @@ from lowgemm.cpu.codegen import cache
 from lowgemm.cpu.codegen.binding import llvm, process_triple, uses_llvm
 from lowgemm.cpu.codegen.function import ENTRY_SYMBOL, build_module
 from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.model.float_mode import standard_floats
 
 _addresses: dict[Routine, int] = {}
 _library_numbers = itertools.count()
@@ -47,6 +48,7 @@ def _machine(target: Target, triple: str) -> Any:
     return backend.create_target_machine(features=features, opt=2, reloc=reloc, codemodel=model)
 
 
+@standard_floats()  # constants are rounded here, and the result is cached on disk
 def _optimised(routine: Routine, triple: str | None) -> tuple[Any, Any]:
     triple = triple or process_triple()
     if "windows" in triple:  # ELF objects need nothing from Microsoft's linker or C runtime
