@@ -39,7 +39,8 @@ def like(model: Any, tensor: torch.Tensor) -> Any:
         return tensor
     # Given the tensor itself, CuPy would name its stream, and torch refuses the per-thread default
     # one. A capsule skips that exchange, which is needless as both are on the same stream.
-    return sys.modules["cupy"].from_dlpack(torch.to_dlpack(tensor))
+    capsule = torch.utils.dlpack.to_dlpack(tensor)  # type: ignore[attr-defined]
+    return sys.modules["cupy"].from_dlpack(capsule)
 
 
 def upload(array: Array, device: torch.device) -> torch.Tensor:
