@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-import lowgemm
 from lowgemm.api.operands import check_operand
 from lowgemm.cpu import isa
 from lowgemm.cpu.isa import wide
@@ -88,10 +88,10 @@ class Packed(PackedOperand, Frozen):
         return np.asarray(self._storage.unpacked(self.dtype).reshape(self.shape), dtype)
 
     def __matmul__(self, other: Any) -> Any:
-        return lowgemm.matmul(self, other)
+        return sys.modules["lowgemm"].matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> Any:
-        return lowgemm.matmul(other, self)
+        return sys.modules["lowgemm"].matmul(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """`numpy.matmul`, which is what `@` and `@=` call, would wrap in the operands' type."""
@@ -100,7 +100,7 @@ class Packed(PackedOperand, Frozen):
             raise TypeError("a Packed is immutable, so it cannot be out")
         usual = options.keys() <= {"out", "dtype", "axes"} and options.get("axes") in _IN_PLACE_AXES
         if ufunc is np.matmul and usual:
-            return lowgemm.matmul(*inputs, out=out[0], dtype=options.get("dtype"))
+            return sys.modules["lowgemm"].matmul(*inputs, out=out[0], dtype=options.get("dtype"))
         if ufunc.signature:
             raise _refusal(ufunc.__name__)
         plain = (np.asarray(x) if isinstance(x, Packed) else x for x in inputs)
@@ -109,7 +109,7 @@ class Packed(PackedOperand, Frozen):
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
         matrices = function is np.dot and all(np.ndim(x) in (1, 2) for x in args)
         if function is np.linalg.matmul or (matrices and len(args) == 2):
-            return lowgemm.matmul(*args, **options)
+            return sys.modules["lowgemm"].matmul(*args, **options)
         if function.__name__ in _OTHER_PRODUCTS:
             raise _refusal(function.__name__)
         return np.empty(0).__array_function__(function, (np.ndarray,), args, options)
