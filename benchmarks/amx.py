@@ -11,7 +11,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.bench import peers
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 # M, N and K. The few rows are around where AMX takes over from VNNI.
 SHAPES = [

@@ -20,7 +20,7 @@ import lowgemm.torch
 from lowgemm import reference
 from lowgemm.bench import peers
 from lowgemm.compat import mkldnn
-from lowgemm.selection import tuning
+from lowgemm.dispatch import tuning
 
 PRIMES = (2, 3, 5, 7, 13, 31, 61, 127, 257, 509, 1021, 2039, 4093)
 COLD_BYTES = 96 << 20

@@ -14,7 +14,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.compat import arm_gemm, gemmlowp, megdnn, mkldnn
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import originals

@@ -14,7 +14,7 @@ import triton.language as tl
 from triton.testing import do_bench_cudagraph
 
 import lowgemm as lg
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 DEVICE = "cuda"
 SHAPES = [

@@ -19,7 +19,7 @@ import transformers as hf
 from huggingface_hub import hf_hub_download
 
 import lowgemm.torch as lgt
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DECODERS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")

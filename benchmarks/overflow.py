@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import lowgemm as lg
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 rng = np.random.default_rng(0)
 

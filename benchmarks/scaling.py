@@ -10,7 +10,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.bench import peers
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 
 def jobs(size):

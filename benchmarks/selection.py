@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 import lowgemm as lg
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 TYPES = (np.int8, np.int8, np.uint8, np.float32, np.int16)
 
@@ -27,6 +27,11 @@ def problems(seed, count):
             count -= 1
 
 
+def rivals_of(plan):
+    least = min(candidate.cost for candidate in plan.candidates)
+    return [candidate.kernel for candidate in plan.candidates if candidate.cost < 10 * least]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -36,8 +41,7 @@ def main():
     losses = []
     for a, b in problems(args.seed, args.count):
         default = lg.plan(a, b)
-        least = min(candidate.cost for candidate in default.candidates)
-        rivals = [c.kernel for c in default.candidates if c.cost < 10 * least]
+        rivals = rivals_of(default)
         times = measure([functools.partial(lg.plan(a, b, kernel=k), a, b) for k in rivals], 7)
         losses.append(times[rivals.index(default.kernel)] / min(times))
         if losses[-1] > 1.1:

@@ -10,11 +10,13 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import originals
 import pytest
 from numpy.testing import assert_array_equal
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.dispatch import backends
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -133,6 +135,11 @@ def check(kernel, a, b, out=None, **options):
     assert_array_equal(run(kernel, a, b, out, **options), expected, strict=True)
 
 
+def forbid_the_general_path(monkeypatch):
+    """From now on, a call fails unless the native entry takes it as it comes."""
+    monkeypatch.delattr(backends, "of")
+
+
 def python(code, timeout=120, **environment):
     """Run code in a new process, with `np` and `lg` imported, and return what it prints."""
     source = "import numpy as np, lowgemm as lg\n" + textwrap.dedent(code)
@@ -150,5 +157,5 @@ def python(code, timeout=120, **environment):
 
 def outside_data(name):
     if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in ../shared/data")
+        originals.missing(f"../shared/data/{name}")
     return np.load(DATA / name)

@@ -14,6 +14,7 @@ from support import BYTE_TYPES, ONLY_ISA, check, placed, posix_only, python, see
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cpu import isa
+from lowgemm.model.formats import I8
 from lowgemm.model.weights import Weights
 
 KERNEL = next((kernel for kernel in lg.kernels() if kernel.name == "amx_int8_tiled"), None)
@@ -60,7 +61,7 @@ def test_every_edge_of_the_tile(types, uses_amx):
 def test_it_is_the_default_except_for_few_rows():
     a, b = operands()
     packed = lg.pack(b)
-    assert isa.best() is isa.packer(b.dtype)[0] is KERNEL.isa
+    assert isa.best() is isa.packer(I8)[0] is KERNEL.isa
     assert lg.plan(a, b).kernel is lg.plan(a, packed).kernel is KERNEL
     few = lg.plan(a[:4], packed)
     assert (str(few.kernel.isa), few.problem.packed) == ("avx512vnni", True)
@@ -148,8 +149,9 @@ def test_everything_falls_back_to_vnni(cap, fault, reason):
         import ctypes
         from lowgemm.cli import info
         from lowgemm.cpu import isa
+        from lowgemm.model.formats import I8
         x = np.ones((300, 300), np.int8)
-        print(isa.best(), isa.packer(x.dtype)[0], lg.plan(x, lg.pack(x)).kernel.isa)
+        print(isa.best(), isa.packer(I8)[0], lg.plan(x, lg.pack(x)).kernel.isa)
         multiplies = ctypes.c_long.in_dll(ctypes.CDLL(None), "amx_multiplies")
         multiplies.value = 0
         assert (lg.matmul(x, x) == 300).all() and (lg.topk(x, x, 1)[0] == 300).all()

@@ -16,9 +16,24 @@ def test_info(capsys):
 
 
 def test_explain_prints_the_plan_of_those_operands(capsys):
-    assert main(["explain", "2", "300", "400", "--transpose-b"]) == 0
+    arguments = ["explain", "2", "300", "400", "--transpose-b"]
+    assert main([*arguments, "--all"]) == 0
     plan = lg.plan(np.ones((2, 400), np.int8), np.ones((300, 400), np.int8).T)
     assert capsys.readouterr().out == f"{plan}\n"
+    assert main(arguments) == 0
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
+    assert listed[0] == plan.kernel.name
+    assert all("_int8_" in name or "_int7_" in name for name in listed)
+
+
+@pytest.mark.parametrize("bits", ["8", "4"])
+def test_explain_takes_a_layer(capsys, bits):
+    assert main(["explain", "2", "300", "400", "--linear", "--bits", bits]) == 0
+    problem, chosen, *others = capsys.readouterr().out.splitlines()
+    assert "float32 (row-major, quantizing)" in problem
+    assert f"int{bits} (packed)" in problem
+    assert "_stream," in chosen
+    assert all("_stream " in line for line in others)
 
 
 @pytest.mark.parametrize("arguments", [["explain", "1", "-2", "3"], ["verify", "--kernel", "none"]])

@@ -5,9 +5,8 @@ import numpy as np
 import originals
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import placed, seeded, values
+from support import forbid_the_general_path, placed, seeded, values
 
-from lowgemm.api import execute
 from lowgemm.compat import mkldnn
 from lowgemm.compat.buffers import Matrix
 from lowgemm.compat.mkldnn import MkldnnError
@@ -91,7 +90,7 @@ def test_a_bias_with_beta_is_unimplemented_before_all_else():
 
 def test_offsets_stay_on_the_native_path(monkeypatch):
     expected = result(offsetc="C", beta=1)
-    monkeypatch.delattr(execute, "_compute")
+    forbid_the_general_path(monkeypatch)
     assert result(offsetc="C", beta=1) == expected
 
 

@@ -25,7 +25,7 @@ originals.module("triton")
 
 import pretend_gpu  # noqa: E402
 
-from lowgemm.cuda import interop, launch, tilings  # noqa: E402
+from lowgemm.cuda import grids, interop, tilings  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 needs_gpu = pytest.mark.skipif(not REAL, reason="needs a GPU")
@@ -213,13 +213,13 @@ def test_the_cost_model_and_tuning(monkeypatch, tmp_path):
 def test_the_bulk_copy_engine_is_used_where_alignment_allows(monkeypatch):
     if tilings.card("cuda:0").generation < 90:
         pytest.skip("needs compute capability 9.0")
-    used, start = [], launch.start
+    used, start = [], grids.start
 
     def watched(*args, **options):
         used.append(options["a_descriptor"] is not None)
         start(*args, **options)
 
-    monkeypatch.setattr(launch, "start", watched)
+    monkeypatch.setattr(grids, "start", watched)
     x = gpu(values(seeded(), np.int8, 80, 80))
     for a in (x[:, :64], x[:, 1:65]):
         assert_array_equal(

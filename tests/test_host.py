@@ -8,7 +8,7 @@ import pytest
 from support import posix_only, python
 
 from lowgemm.cpu import host
-from lowgemm.cpu.runtime import cpython
+from lowgemm.cpu.binding import cpython
 
 
 def test_the_architecture_is_the_processs_own():
@@ -63,13 +63,11 @@ def test_a_moved_field_is_an_import_error(monkeypatch, layout, field, named):
 # in turn, and has another thread compile after each.
 INTERRUPT_EVERYWHERE = """
     import dataclasses, itertools, os, sys, threading
-    from lowgemm.cpu.codegen import compiler
-    from lowgemm.cpu.codegen.routine import Routine, Target
+    from lowgemm.cpu.codegen import Routine, Target, compiler
 
     @dataclasses.dataclass(frozen=True)
     class Empty(Routine):
         number: int = dataclasses.field(default_factory=itertools.count().__next__)
-        parameters = ()
         def emit(self, f): ...
 
     def on_another_thread(work):

@@ -12,14 +12,17 @@ import pytest
 from support import python
 
 import lowgemm as lg
-from lowgemm.cpu import host, isa
-from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.kernels.dots import DotProducts
-from lowgemm.cpu.kernels.scan import Scan
-from lowgemm.cpu.kernels.sweep import Sweeping
-from lowgemm.cpu.kernels.tiled import Tiled
-from lowgemm.cpu.runtime import entry, pool, tensors, windows
+from lowgemm.cpu import catalog, host, isa
+from lowgemm.cpu.binding import entry, flat_buffers, tensors
+from lowgemm.cpu.codegen import Target, compiler
+from lowgemm.cpu.methods.dots import DotProducts
+from lowgemm.cpu.methods.stream import Streaming
+from lowgemm.cpu.methods.sweep import Sweeping
+from lowgemm.cpu.methods.tiled import Tiled
+from lowgemm.cpu.methods.winograd import Winograd
+from lowgemm.cpu.operands.scan import Scan
+from lowgemm.model.formats import I64
+from lowgemm.model.ranges import Range
 
 ISAS = {each.name: each for each in isa.ALL}
 ISAS["portable"] = dataclasses.replace(ISAS["portable"], target=Target("x86_64"))
@@ -70,23 +73,38 @@ OPERANDS = {
 }
 
 
+# Here B's block and the temporaries pass 16 registers, so the loop reads two vectors of B from the
+# stack. Holding three groups of K, not four, spares that and takes 12% longer.
+RELOADS = {("avx2", "int16", "sweep"): 2}
+
+
+def dot_of(name, family):
+    return next(dot for dot in ISAS[name].dots if dot.name == family)
+
+
 def driver(name, family, method=Tiled, dtype=None, **options):
-    each = ISAS[name]
-    kernel = method(each, next(dot for dot in each.dots if dot.name == family))
-    x = np.empty((200, 200), dtype or OPERANDS[family])
-    x[...] = np.iinfo(x.dtype).min if x.dtype.kind == "i" else 0
-    problem = lg.plan(
-        x, x, overflow="wrap", dtype="i4" if family == "int16wrap" else None, **options
-    ).problem
-    return kernel.schedule(problem.rounded()).driver
+    options |= {"overflow": "wrap", "dtype": "i4" if family == "int16wrap" else None}
+    problem = lg.Problem.from_shapes((200, 200), (200, 200), dtype or OPERANDS[family], **options)
+    if method is Winograd:
+        problem = dataclasses.replace(problem, spans=(Range(0, 31), Range(0, 31)))
+    if method is Streaming:  # without groups, it has the tile of `Tiled`
+        problem = lg.Linear(np.ones((9, 200)), bits=4).plan(np.ones((200, 200), "f4")).problem
+    return method(ISAS[name], dot_of(name, family)).schedule(problem.rounded()).driver
 
 
-def inner_loop(name, family):
-    """The lines of the tile's busiest loop."""
-    tile, (instruction, _) = driver(name, family).tile, LOOPS[name][family]
-    text = compiler.assembly(tile, f"{tile.target.architecture}-unknown-linux-gnu")
+def inner_loop(name, family, method=Tiled):
+    """The lines of the micro-kernel's busiest loop."""
+    parts, (instruction, _) = driver(name, family, method).callees(), LOOPS[name][family]
+    routine = parts.get("tile") or parts[method.method]
+    text = compiler.assembly(routine, f"{routine.target.architecture}-unknown-linux-gnu")
     loops = re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)+?\t(?:j\w+|b\.\w+)\t\1)$", text, re.MULTILINE)
     return max((body for _, body in loops), key=lambda body: body.count(instruction)).splitlines()
+
+
+def is_offered(name, family, method):
+    if method is Streaming:  # whether it is depends on this machine's own layout
+        return family == "int8" and not dot_of(name, family).tiled_only
+    return method.suits(ISAS[name], dot_of(name, family))
 
 
 def test_every_tuned_dot_has_its_instruction_listed():
@@ -94,11 +112,17 @@ def test_every_tuned_dot_has_its_instruction_listed():
         assert set(LOOPS[each.name]) == {dot.name for dot in each.dots}
 
 
-@pytest.mark.parametrize(("name", "family"), [(n, family) for n in LOOPS for family in LOOPS[n]])
-def test_the_inner_loop_holds_its_instruction_and_no_spills(name, family):
-    lines, (instruction, count) = inner_loop(name, family), LOOPS[name][family]
-    assert sum(instruction in line for line in lines) == count
-    assert not [line for line in lines if re.search(r"\(%rsp|\[sp|call|\tbl\t", line)]
+@pytest.mark.parametrize(
+    ("name", "family", "method"),
+    [(n, x, m) for n in LOOPS for x in LOOPS[n] for m in catalog.METHODS if is_offered(n, x, m)],
+)
+def test_the_inner_loop_holds_its_instruction_and_no_spills(name, family, method):
+    lines, (instruction, count) = inner_loop(name, family, method), LOOPS[name][family]
+    multiplies = sum(instruction in line for line in lines)
+    assert multiplies == count if method is Tiled else multiplies >= 8
+    on_the_stack = [line for line in lines if re.search(r"\(%rsp|\[sp|call|\tbl\t", line)]
+    assert len(on_the_stack) <= RELOADS.get((name, family, method.method), 0)
+    assert all(re.search(r"%rsp\), %ymm", line) for line in on_the_stack)
     if name in ("avx2", "avxvnni"):
         assert not [line for line in lines if "zmm" in line]
 
@@ -167,13 +191,14 @@ def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
     routines = [
         driver(name, "int8", m, output=s, **zeros) for m, s in zip(methods, stages, strict=False)
     ]
+    if is_offered(name, "int8", Streaming):
+        routines += [driver(name, "int8", Streaming)]
     if each.name == "portable":
         routines += [
-            entry.routine(each.target),
-            pool.Dismiss(each.target),
-            tensors.OnTensors(each.target),
-            windows.Window(each.target),
-            Scan(each.target, np.dtype("i8")),
+            entry.Entry.of(each.target),
+            tensors.ReadTensor(each.target),
+            flat_buffers.AsMatrix(each.target),
+            Scan(each.target, I64),
         ]
         routines += [driver(name, "float32", dtype="f2"), driver(name, "int64")]
     for routine in with_callees(routines):

@@ -12,7 +12,7 @@ from support import check, kernels_of, placed, posix_only, run, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.api import run as running
+from lowgemm.cpu import backend
 
 TILED = [
     k for family in ("int8", "int16", "float32") for k in kernels_of(family) if k.method == "tiled"
@@ -21,7 +21,7 @@ TILED = [
 
 def is_mirrored(a, b, **options):
     plan = lg.plan(a, b, **options)
-    return plan.kernel.schedule(plan.kernel.oriented(plan.problem)[0]).second_driver is not None
+    return plan.kernel.schedule(plan.kernel.oriented(plan.problem)[0]).mirror is not None
 
 
 @pytest.mark.parametrize("kernel", TILED, ids=str)
@@ -68,7 +68,7 @@ def test_only_a_symmetric_result_is_mirrored():
 
 
 def test_deep_memmaps_go_in_slices_and_are_never_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "_SLICE_BYTES", 4 << 20)
+    monkeypatch.setattr(backend, "_SLICE_BYTES", 4 << 20)
     lg.set_num_threads(1)
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.int8, (130, 200_000))
     x[:] = seeded().integers(0, 3, x.shape, np.int8)

@@ -145,7 +145,7 @@ def test_a_quantized_weight_is_used_as_given(bits, signed, options):
 def test_memory_held_and_memory_used(bits, share):
     lg.set_num_threads(1)
     layer, x, weight, _ = layer_and_rows(20_000, 384, 384, bits=bits)
-    assert layer.nbytes <= share * weight.nbytes
+    assert layer.nbytes <= share * weight.nbytes + isa.best().dots[0].overrun
     layer(x)
     tracemalloc.start()
     again = copy.deepcopy(layer)

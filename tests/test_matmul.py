@@ -7,12 +7,11 @@ import sys
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import seeded, values
+from support import forbid_the_general_path, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.api import execute
-from lowgemm.selection import registry
+from lowgemm.dispatch import registry
 
 A, B = values(seeded("a"), np.int8, 6, 20), values(seeded("b"), np.int8, 20, 9)
 PRODUCT = A.astype(np.int32) @ B
@@ -76,7 +75,7 @@ def test_a_remembered_kind_of_call_runs_no_python(monkeypatch):
         lambda: lg.matmul(A.astype(int), B),
     ]
     expected = [calls[0](), reference.matmul(A[:5, :19], B[:19]), *(call() for call in calls[2:])]
-    monkeypatch.delattr(execute, "_compute")
+    forbid_the_general_path(monkeypatch)
     for call, result in zip(calls, expected, strict=True):
         assert_array_equal(call(), result)
 
@@ -166,7 +165,7 @@ def test_large_results_are_ordinary_arrays():
 def test_calls_leak_no_references():
     stage, packed, out = lg.Dequantize(1.0), lg.pack(B), np.empty((6, 9), np.float32)
     wide = np.ones((20, 2000), np.int8)
-    watched = (A, B, packed, packed._panels, stage, stage._native, stage.kind, out, out.dtype, None)
+    watched = (A, B, packed, packed._native, stage, *stage._native, out, out.dtype, None)
 
     def calls():
         for _ in range(2000):
@@ -193,7 +192,7 @@ def test_packed_is_an_immutable_snapshot_that_pickles_as_its_values():
     ):
         assert_array_equal(lg.matmul(A, same), PRODUCT)
     with pytest.raises(AttributeError, match="immutable"):
-        packed._panels = b
+        packed.held = b
 
 
 HUGE = np.broadcast_to(np.int8(1), (2**31, 1))

@@ -10,8 +10,8 @@ from lowgemm import reference
 from lowgemm.cli.main import main
 from lowgemm.compat.megdnn import GemmS8_8x12
 from lowgemm.cpu import isa
+from lowgemm.dispatch import registry
 from lowgemm.model.weights import Weights
-from lowgemm.selection import registry
 
 pytestmark = pytest.mark.skipif(not ONLY_ISA, reason="runs under .ci/emulate and .ci/amx")
 

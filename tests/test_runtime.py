@@ -13,8 +13,8 @@ from support import linux_only, posix_only, python, seeded, values
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cpu import host
+from lowgemm.cpu.binding import scratch
 from lowgemm.cpu.codegen import cache
-from lowgemm.cpu.runtime import scratch
 
 A, B = values(seeded("a"), np.int8, 200, 300), values(seeded("b"), np.int8, 300, 400)
 PRODUCT = reference.matmul(A, B)

@@ -7,7 +7,7 @@ from support import python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.selection import registry, tuning
+from lowgemm.dispatch import registry, tuning
 
 A, B = values(seeded("a"), np.int8, 300, 500), values(seeded("b"), np.int8, 500, 400)
 PRODUCT = reference.matmul(A, B)

@@ -7,11 +7,10 @@ import numpy as np
 import originals
 import pytest
 from numpy.testing import assert_array_equal
-from support import seeded, values
+from support import forbid_the_general_path, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
-from lowgemm.api import call
 from lowgemm.compat import gemmlowp, mkldnn
 
 torch = originals.module("torch")
@@ -38,7 +37,7 @@ def test_views_of_every_type_stay_on_the_native_path(dtype, monkeypatch):
         (a, b.numpy()),
     ]
     first = [lg.matmul(x, y) for x, y in pairs]
-    monkeypatch.delattr(call.Call, "converted")
+    forbid_the_general_path(monkeypatch)
     for (x, y), expected in zip(pairs, first, strict=True):
         result = lg.matmul(x, y)
         assert type(result) is torch.Tensor
@@ -82,7 +81,8 @@ def test_a_negated_view_is_read_by_its_values():
     [
         (torch.Tensor.requires_grad_, "require gradient"),
         (torch.Tensor.to_sparse, r"is sparse.*to_dense"),
-        (torch.Tensor.bfloat16, "cannot be read"),
+        (torch.Tensor.double, "has type float64"),
+        (lambda x: x.to(torch.float8_e4m3fn), "cannot be read"),
         (lambda x: x.to("meta"), "has no data"),
         (lambda x: torch._efficientzerotensor(x.shape), "has no data"),
     ],

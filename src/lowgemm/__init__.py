@@ -1,9 +1,10 @@
 """Exact, fast, low-precision matrix multiplication."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from lowgemm import thread_control  # noqa: F401
+from lowgemm import thread_control
 from lowgemm.model import forking
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel
@@ -40,6 +41,8 @@ __all__ = [
     "topk",
     "unregister",
 ]
+
+thread_control.register(sys.modules[__name__])
 
 
 def __dir__() -> list[str]:

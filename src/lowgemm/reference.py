@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
 from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
 
@@ -59,10 +59,9 @@ def _narrow(total: Array, dtype: Any, overflow: str) -> Array:
     info = np.iinfo(np.dtype(dtype))
     if overflow == "raise" and ((total < info.min) | (total > info.max)).any():
         raise OverflowError(f"the result does not fit {info.dtype}")
-    low_bits = (
-        np.asarray(total % 2**64, object).astype(np.uint64) if total.dtype == object else total
-    )
-    return low_bits.astype(dtype)
+    if total.dtype == object:
+        total = np.asarray(total % 2**64, object).astype(np.uint64)
+    return total.astype(dtype)
 
 
 def apply(stage: Stage, acc: Array, previous: npt.ArrayLike = 0) -> Array:
@@ -127,9 +126,8 @@ def topk(queries: Array, corpus: Array, k: int, metric: str = "dot") -> tuple[Ar
         inverse = [1 / np.sqrt(np.maximum(norms, 1)) for norms in (q_norms, c_norms)]
         scores = (scores * inverse[0] * inverse[1]).astype(np.float32)
     indices = np.argsort(scores if metric == "l2" else -scores, 1, "stable")[:, :k]
-    return np.take_along_axis(scores, indices, 1).astype(
-        "f4" if metric == "cosine" else "i4"
-    ), indices
+    best = np.take_along_axis(scores, indices, 1)
+    return best.astype("f4" if metric == "cosine" else "i4"), indices
 
 
 def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
@@ -151,9 +149,8 @@ def linear(weights: Weights, x: Array) -> Array:
         codes, scale = quantize_rows(weights, x)
         sums = codes @ weights.steps().T.astype(np.float64)
         shift = x.astype(np.float64) @ weights.mean[:, None] * weights.centred
-        return np.asarray(
-            activate(weights.activation, sums * scale * weights.scale + shift + weights.bias)
-        )
+        real = sums * scale * weights.scale + shift + weights.bias
+        return np.asarray(activate(weights.activation, real))
 
 
 def activate(name: str | None, x: Array) -> Any:

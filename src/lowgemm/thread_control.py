@@ -1,8 +1,8 @@
 """Lets threadpoolctl, and so scikit-learn and its like, see and limit lowgemm's threads."""
 
-import threadpoolctl
+from typing import Any
 
-import lowgemm
+import threadpoolctl
 
 
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]
@@ -10,14 +10,18 @@ class Controller(threadpoolctl.LibController):  # type: ignore[misc]
     # threadpoolctl finds controllers by a loaded library. We have none, so we name NumPy's.
     filename_prefixes = ("_multiarray_umath",)
 
+    package: Any  # `lowgemm`, whose functions load the engine at their first use
+
     def get_num_threads(self) -> int:
-        return lowgemm.get_num_threads()
+        return int(self.package.get_num_threads())
 
     def set_num_threads(self, num_threads: int) -> None:
-        lowgemm.set_num_threads(num_threads)
+        self.package.set_num_threads(num_threads)
 
     def get_version(self) -> str:
-        return lowgemm.__version__
+        return str(self.package.__version__)
 
 
-threadpoolctl.register(Controller)
+def register(package: Any) -> None:
+    Controller.package = package
+    threadpoolctl.register(Controller)

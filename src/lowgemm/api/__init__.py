@@ -1,1 +1,1 @@
-"""The public functions: they turn arguments into a `Problem` and run its plan."""
+"""The public functions, and the checks of their arguments."""

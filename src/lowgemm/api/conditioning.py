@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, zero_steps
 
@@ -92,10 +92,7 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         balance = (spread / np.sqrt(block_sizes(depth))).astype("f4")
         divisor = (balance * block_sizes(depth)).astype("f4")
 
-    codes, scale = (
-        np.empty(weight.shape, np.uint8 if group else np.int8),
-        np.empty(rows, np.float32),
-    )
+    codes, scale = np.empty(weight.shape, "u1" if group else "i1"), np.empty(rows, np.float32)
     shape = (rows, -(-depth // group) if group else 0)
     group_scale, group_zero = np.empty(shape, np.float16), np.empty(shape, np.uint8)
     for part, residual in _residuals(weight, mean, centred):
@@ -131,11 +128,8 @@ def _fit_groups(plain: Array, bits: int, group: int) -> tuple[Array, Array, Arra
     """Codes, scales and zero points with the least squared error of those tried."""
     (rows, depth), top, fine = plain.shape, 2**bits - 1, zero_steps(bits)
     # One group in each column, so that every reduction runs over long rows.
-    x = (
-        np.pad(plain, ((0, 0), (0, -depth % group)), "edge" if depth else "constant")
-        .reshape(-1, group)
-        .T.copy()
-    )
+    x = np.pad(plain, ((0, 0), (0, -depth % group)), "edge" if depth else "constant")
+    x = x.reshape(-1, group).T.copy()
     low, high, mean = x.min(0, initial=0), x.max(0, initial=0), x.mean(0)
 
     def encode(scale: Array, start: Array) -> tuple[Array, Array, Array]:
@@ -159,14 +153,9 @@ def _fit_groups(plain: Array, bits: int, group: int) -> tuple[Array, Array, Arra
             fit = encode(*refit(fit[0]))
         tried.append(fit)
     errors = [np.square((codes - zero) * scale - x).sum(0) for codes, scale, zero in tried]
-    codes, scale, zero = (
-        np.choose(np.argmin(errors, 0), options) for options in zip(*tried, strict=True)
-    )
-    return (
-        codes.T.reshape(rows, -1)[:, :depth],
-        scale.reshape(rows, -1),
-        (zero * fine).reshape(rows, -1),
-    )
+    best = np.argmin(errors, 0)
+    codes, scale, zero = (np.choose(best, x).T.reshape(rows, -1) for x in zip(*tried, strict=True))
+    return codes[:, :depth], scale, zero * fine
 
 
 def from_quantized(weight: Quantized, **rest: Any) -> Weights:

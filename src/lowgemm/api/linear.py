@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,22 +11,27 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.api import conditioning
-from lowgemm.cpu.linear.layer import PreparedLayer, Style, Team, launches
-from lowgemm.cpu.linear.memory import Memory
-from lowgemm.model import devices, forking
+from lowgemm.api import conditioning, multiply
+from lowgemm.api.checks import layer_input
+from lowgemm.api.plan import Plan, plan
+from lowgemm.cpu.binding import entry
+from lowgemm.cpu.layer_memory import Memory
+from lowgemm.dispatch import backends
+from lowgemm.dispatch.registry import Choice
+from lowgemm.model import devices
+from lowgemm.model.arguments import as_array, count, one_of
+from lowgemm.model.call import Context
+from lowgemm.model.epilogue import STORE, Operation, Source
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.numbers import as_array, count, one_of
-from lowgemm.model.problem import BFLOAT16, MAX_DIMENSIONS, Array
+from lowgemm.model.formats import Array
+from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.quantized import Quantized, check_bits, float32_range
-from lowgemm.model.stages import ACTIVATIONS, Frozen
+from lowgemm.model.stages import ACTIVATIONS, Frozen, Stage, activating
 from lowgemm.model.weights import MAX_FEATURES, Weights
 
-__all__ = ["Linear", "Team"]
-
-_OWN_THREADS = Team()
+_CONTEXT = Context({})
 _DEFAULT_GROUP = 32  # at 4 bits
-_FLOAT32, _FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+_RESTORE = Operation("restore", ("scale", "centred", "bias"))
 
 
 class Linear(Frozen):
@@ -50,9 +56,8 @@ class Linear(Frozen):
     group: int | None
     activation: str | None
     _memory: Memory
-    _layer: PreparedLayer
-    _launches: dict[Team, Any]  # `launches` for its style, which takes long to hash
-    _own_launches: Any
+    _matrix: PackedMatrix
+    _stage: Stage
     _on_devices: dict[Any, Any]
 
     @standard_floats()
@@ -90,8 +95,7 @@ class Linear(Frozen):
         if "_memory" in vars(self):
             raise AttributeError("Linear is immutable")
         form = memory.form
-        self._set(_memory=memory, _layer=PreparedLayer(memory), _launches={}, _on_devices={})
-        self._set(_own_launches=launches(self._layer.style, _OWN_THREADS))
+        self._set(_memory=memory, _matrix=memory.matrix(), _stage=_stage(memory), _on_devices={})
         self._set(in_features=form.depth, out_features=form.rows, activation=form.activation)
         self._set(bits=form.bits, group=form.group or None)
 
@@ -103,56 +107,34 @@ class Linear(Frozen):
 
     def __call__(self, x: npt.ArrayLike) -> Any:
         """float16 gives float16, a bfloat16 tensor gives bfloat16, and other types give float32."""
-        result = self._layer.repeat(self._own_launches, x)
-        return self.run(x, _OWN_THREADS) if result is None else result
+        result = entry.enter(_CONTEXT, x, self._matrix, None, 0, 0, None, self._stage)
+        return self.run(x, _CONTEXT) if result is None else result
 
-    def run(self, x: Any, team: Team, bare: bool = False) -> Any:
-        """A call on the threads of `team`. `bare` leaves out the bias and the activation."""
-        style = self._layer.style
-        if bare:
-            style = style._replace(biased=False, activation=None)
-        else:
-            if (known := self._launches.get(team)) is None:
-                known = self._launches[team] = launches(style, team)
-            if (result := self._layer.repeat(known, x)) is not None:
-                return result
-        if devices.is_cupy(x):
-            return self._on_gpu(x, style)
-        torch = sys.modules.get("torch")
-        if torch and isinstance(x, torch.Tensor):
-            with forking.lock:
-                from lowgemm.api.tensors import apply
+    def run(self, x: Any, context: Context, bare: bool = False) -> Any:
+        """A call on the threads of a context. `bare` leaves out the bias and the activation."""
+        stage = self._bare_stage if bare else self._stage
+        if (result := entry.enter(context, x, self._matrix, None, 0, 0, None, stage)) is not None:
+            return result
+        x = _readable(x)
+        x = layer_input(x, self.in_features) if isinstance(x, np.ndarray) else x
+        result = multiply.run(context, x, self._matrix_beside(x), None, 0, 0, None, stage)
+        return result.to(x.dtype) if hasattr(x, "is_cpu") else result  # for a float64 tensor
 
-            return apply(self, x, style, team)
-        rows = as_array("x", x)
-        if rows.dtype.kind != "f":
-            raise TypeError(f"x must hold floats, got type {rows.dtype}; for integers call matmul")
-        with standard_floats():
-            rows = rows if rows.dtype == _FLOAT16 else rows.astype(_FLOAT32, copy=False)
-        return self._run(rows, style, team)
+    def plan(self, x: npt.ArrayLike, *, kernel: Choice = None, tune: bool = False) -> Plan:
+        """As `lowgemm.plan`, for this layer. The plan is called with `x` alone."""
+        rows, weights = _readable(x), self._matrix_beside(x)
+        return plan(rows, weights, output=self._stage, kernel=kernel, tune=tune)
 
-    def _run(self, x: Array, style: Style, team: Team) -> Array:
-        assert x.dtype in (_FLOAT32, _FLOAT16, BFLOAT16)
-        self._check_shape(x.shape)
-        return self._layer.run(x, style, team)
+    @functools.cached_property
+    def _bare_stage(self) -> Stage:
+        return _stage(self._memory, bare=True)
 
-    def _on_gpu(self, x: Any, style: Style) -> Any:
-        with forking.lock:
-            from lowgemm.api.gpu_linear import DeviceLayer
-            from lowgemm.cuda import interop
-
-        self._check_shape(tuple(x.shape))
-        device = interop.device_of(x)
-        if device not in self._on_devices:
-            self._on_devices[device] = DeviceLayer(self._memory.weights(), device)
-        return self._on_devices[device](x, style.biased, style.activation)
-
-    def _check_shape(self, shape: tuple[int, ...]) -> None:
-        if shape[-1:] != (self.in_features,) or len(shape) > MAX_DIMENSIONS:
-            raise ValueError(
-                f"x must have shape (..., {self.in_features}), "
-                f"in at most {MAX_DIMENSIONS} dimensions; got {shape}"
-            )
+    def _matrix_beside(self, x: Any) -> Any:
+        if not devices.on_gpu(x):
+            return self._matrix
+        if (device := str(x.device)) not in self._on_devices:
+            self._on_devices[device] = backends.gpu().pack_weights(self._memory.weights(), x)
+        return self._on_devices[device]
 
     @property
     def nbytes(self) -> int:
@@ -162,7 +144,7 @@ class Linear(Frozen):
     @property
     def bias(self) -> Array:
         """A read-only copy."""
-        return np.frombuffer(self._memory.vector("bias").tobytes(), _FLOAT32)
+        return np.frombuffer(self._memory.vector("bias").tobytes(), np.float32)
 
     @standard_floats()
     def dequantize(self) -> Array:
@@ -207,6 +189,24 @@ class Linear(Frozen):
         options = {"bits": self.bits, "group": self.group, "activation": self.activation}
         shown = ", ".join(f"{name}={x!r}" for name, x in options.items() if x is not None)
         return f"Linear({self.in_features} -> {self.out_features}, {shown})"
+
+
+def _stage(memory: Memory, bare: bool = False) -> Stage:
+    operations = [_RESTORE, *activating(None if bare else memory.form.activation), STORE]
+    vectors = {name: memory.vector(name) for name in _RESTORE.operands[: 2 if bare else 3]}
+    source = Source("quantizing", memory.form.rotated)
+    return Stage(operations, None, source, memory.for_source(), **vectors)
+
+
+def _readable(x: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(x, torch.Tensor)):
+        return x if devices.on_gpu(x) else as_array("x", x)
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError("x requires grad, but a quantized layer has none; use torch.no_grad()")
+    if not (x.is_cpu or x.is_cuda):
+        raise ValueError(f"x is on {x.device}, but a layer runs on the CPU or a CUDA device")
+    return x.detach()
 
 
 def _checked(rows: int, bias: npt.ArrayLike | None, activation: str | None) -> dict[str, Any]:

@@ -8,15 +8,13 @@ from typing import Any, TypeVar, cast
 
 import numpy.typing as npt
 
-from lowgemm.api.call import Call
-from lowgemm.api.execute import multiply, with_progress
-from lowgemm.api.run import Context
-from lowgemm.cpu.runtime import entry
-from lowgemm.model.problem import Array
+from lowgemm.api.multiply import multiply, with_progress
+from lowgemm.cpu.binding import entry
+from lowgemm.dispatch.registry import Choice, launches
+from lowgemm.model.call import Call, Context
 from lowgemm.model.stages import Stage
-from lowgemm.selection.registry import Choice, launches
 
-_CONTEXT = Context(launches)
+CONTEXT = Context(launches)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,43 +26,10 @@ def _quick_without_options(full: Function) -> Function:
     def matmul(a: Any, b: Any, **options: Any) -> Any:
         if options:
             return full(a, b, **options)
-        result = entry.enter(
-            launches, None, None, a, b, None, 0, 0, None, None, None, "raise", False, None
-        )
-        return multiply(Call(a, b), _CONTEXT) if result is None else result
+        result = entry.enter(CONTEXT, a, b)
+        return multiply(Call(a, b), CONTEXT) if result is None else result
 
     return cast(Function, matmul)
-
-
-def into(
-    out: Array,
-    a: Array,
-    b: Array,
-    a_zero: int,
-    b_zero: int,
-    bias: npt.ArrayLike | None,
-    output: Stage | None,
-    accumulate: bool = False,
-) -> None:
-    """`matmul` without the cost of keywords, for the compatible interfaces."""
-    done = entry.enter(
-        launches,
-        None,
-        None,
-        a,
-        b,
-        out,
-        a_zero,
-        b_zero,
-        bias,
-        output,
-        None,
-        "raise",
-        accumulate,
-        None,
-    )
-    if done is None:
-        multiply(Call(a, b, out, a_zero, b_zero, bias, output, accumulate=accumulate), _CONTEXT)
 
 
 @_quick_without_options
@@ -98,26 +63,7 @@ def matmul(
         kernel: Part of a kernel's name, a `Select`, or one of `kernels()`.
         progress: Show a progress bar.
     """
-    if progress:
-        call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
-        return with_progress(call, _CONTEXT)
-    result = entry.enter(
-        launches,
-        None,
-        None,
-        a,
-        b,
-        out,
-        a_zero,
-        b_zero,
-        bias,
-        output,
-        dtype,
-        overflow,
-        accumulate,
-        kernel,
-    )
-    if result is None:
-        call = Call(a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
-        return multiply(call, _CONTEXT)
+    call = (CONTEXT, a, b, out, a_zero, b_zero, bias, output, dtype, overflow, accumulate, kernel)
+    if progress or (result := entry.enter(*call)) is None:
+        return (with_progress if progress else multiply)(Call(*call[1:]), CONTEXT)
     return result

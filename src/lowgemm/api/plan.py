@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy.typing as npt
 
-from lowgemm.api import execute
-from lowgemm.api.call import Call
-from lowgemm.api.run import Context, consider, limited, planned_threads
-from lowgemm.cpu.runtime import entry
-from lowgemm.model.numbers import as_array
+from lowgemm.api import checks
+from lowgemm.api.multiply import as_workspace, multiply
+from lowgemm.cpu.binding import entry
+from lowgemm.dispatch import backends, planning, tuning
+from lowgemm.dispatch.registry import Preferred
+from lowgemm.model.arguments import as_array
+from lowgemm.model.call import Call, Context
+from lowgemm.model.epilogue import STRIDED
+from lowgemm.model.geometry import Slot
 from lowgemm.model.problem import Problem
-from lowgemm.selection import rule, tuning
-from lowgemm.selection.registry import Preferred
+from lowgemm.selection import rule
 from lowgemm.selection.rule import Candidate
 
 
@@ -33,39 +36,38 @@ class Plan:
     __module__ = "lowgemm"
 
     def __init__(self, call: Call, problem: Problem, candidates: tuple[Candidate, ...]) -> None:
-        self.problem, self.candidates = problem, candidates
+        self.problem, self.candidates, backend = problem, candidates, backends.of(*call.arrays)
         self.kernel = kernel = rule.choose(candidates, problem)
-        self._context = limited(Context({}), kernel, problem, call.kernel)
-        self.workspace_bytes = planned_threads(kernel, problem, self._context) * kernel.workspace(
-            problem
-        )
-        self._out, self._options = (
-            call.out,
-            call._replace(kernel=Preferred(kernel, call.kernel))[3:],
-        )
+        self._context = planning.limited(Context({}), kernel, problem, call.kernel)
+        self.workspace_bytes = planning.workspace_bytes(backend, kernel, problem, self._context)
+        self._weights, self._out = None if call.source == STRIDED else call.b, call.out
+        self._options = call._replace(kernel=Preferred(kernel, call.kernel))[Slot.A_ZERO :]
 
     def __call__(
-        self, a: npt.ArrayLike, b: npt.ArrayLike, out: Any = None, workspace: Any = None
+        self, a: npt.ArrayLike, b: Any = None, out: Any = None, workspace: Any = None
     ) -> Any:
         """Run the planned kernel. `out` defaults to the one given to `plan`, if any was.
 
-        Operands that it cannot take, such as wider values, go to the best kernel that can.
+        A layer's plan takes no `b`. Operands that the kernel cannot take, such as wider values, go
+        to the best kernel that can.
 
         `workspace` is any writable, contiguous buffer of `workspace_bytes`, used by one call at a
         time. With it and `out`, the call allocates nothing large.
         """
-        if out is None:
-            out = self._out
-        context, options = self._context, self._options
+        context, out = self._context, self._out if out is None else out
         if workspace is not None:
-            context = context._replace(workspace=execute.as_workspace(workspace))
-        elif (result := entry.enter(*context, a, b, out, *options)) is not None:
-            return result
-        return execute.dispatch(Call(a, b, out, *options), context)
+            context = context._replace(workspace=as_workspace(workspace))
+        arguments = (context, a, self._weights or b, out, *self._options)
+        result = entry.enter(*arguments)
+        return multiply(Call(*arguments[1:]), context) if result is None else result
 
-    def __str__(self) -> str:
+    def report(self, all_types: bool = True) -> str:
+        """Why each kernel won or lost: all of them, or those for the problem's types."""
+        shown = [x for x in self.candidates if all_types or x.kernel.suits_types(self.problem)]
         head = f"{self.problem}\nkernel {self.kernel}, workspace {self.workspace_bytes} bytes"
-        return f"{head}\n{rule.report(self.candidates)}"
+        return f"{head}\n{rule.report(shown)}"
+
+    __str__ = report
 
     def __repr__(self) -> str:
         return f"<Plan {self.kernel} for {self.problem}>"
@@ -80,22 +82,20 @@ def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: A
     if unknown := options.keys() - Call._fields:
         raise TypeError(f"plan() got an unexpected keyword argument {min(unknown)!r}")
     given = Call(a, b, **options)
-    if execute.uses_gpu(given):
-        problem, candidates = execute.gpu_path().consider(given)[:2]
-        return Plan(given, problem, _tuned(given, problem, candidates) if tune else candidates)
-    _, (_, problem, _), candidates = consider(given.converted().checked())
-    return Plan(given, problem, _tuned(given, problem, candidates) if tune else candidates)
+    checks.check_all_labels(given)
+    backend = backends.of(*given.arrays)
+    with backend.calling(given._replace(out=None)):
+        call = checks.checked(backend.adopt(given, Context({}))[0])
+        planned, candidates = planning.plan(backend, call)
+    if tune:
+        runner = _runner(given, planned.problem)
+        candidates = tuning.timed(backend, candidates, planned.problem, runner)
+    return Plan(given, planned.problem, candidates)
 
 
-def _tuned(
-    call: Call, problem: Problem, candidates: tuple[Candidate, ...]
-) -> tuple[Candidate, ...]:
+def _runner(call: Call, problem: Problem) -> Callable[[Candidate], Callable[[], object]]:
     # Tensors stay as they are, since only they can have every type.
     arrays = {n: as_array(n, x) for n in "ab" if isinstance(x := getattr(call, n), list | tuple)}
     out = call.out.clone() if hasattr(call.out, "clone") else copy.deepcopy(call.out)
     trial = call._replace(**arrays, out=out, overflow="wrap")
-
-    def runner(candidate: Candidate) -> Callable[[], object]:
-        return functools.partial(Plan(trial, problem, (candidate,)), trial.a, trial.b)
-
-    return tuning.timed(candidates, problem, runner)
+    return lambda candidate: functools.partial(Plan(trial, problem, (candidate,)), trial.a, trial.b)

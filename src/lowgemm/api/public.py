@@ -5,9 +5,9 @@ from lowgemm.api.matmul import matmul
 from lowgemm.api.packed import Packed, pack
 from lowgemm.api.plan import Plan, plan
 from lowgemm.api.quantize import quantize
-from lowgemm.api.runtime import get_num_threads, release, set_num_threads
+from lowgemm.api.threads import get_num_threads, release, set_num_threads
 from lowgemm.api.topk import topk
-from lowgemm.selection.registry import kernels, register, unregister
+from lowgemm.dispatch.registry import kernels, register, unregister
 
 __all__ = [
     "Linear",

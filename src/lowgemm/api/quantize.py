@@ -6,9 +6,9 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_index
 
+from lowgemm.model.arguments import count, finite_floats
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.numbers import count, finite_floats
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 from lowgemm.model.quantized import Quantized, check_bits, code_range
 
 _LEAST_SCALE = np.finfo(np.float32).tiny
@@ -54,25 +54,16 @@ def quantize(
         return np.asarray(pick(found, 0), np.float64)
 
     low, high, middle = extreme(np.minimum), extreme(np.maximum), (codes.low + codes.high + 1) // 2
-    step = (
-        np.maximum(high, -low) / (codes.high - middle)
-        if symmetric
-        else (high - low) / (codes.high - codes.low)
-    )
+    if symmetric:
+        step = np.maximum(high, -low) / (codes.high - middle)
+    else:
+        step = (high - low) / (codes.high - codes.low)
     scale = np.where(step > 0, np.maximum(step, _LEAST_SCALE), 1).astype(np.float32)
-    zero = (
-        np.full(scale.shape, middle) if symmetric else np.rint(codes.low - low / scale).clip(*codes)
-    )
+    zero = np.where(symmetric, middle, np.rint(codes.low - low / scale).clip(*codes))
 
     dtype = np.int8 if signed else np.uint8
-    result = Quantized(
-        np.zeros(reals.shape, dtype),
-        scale,
-        zero.astype(dtype),
-        bits=bits,
-        group=group,
-        group_axis=along if group else -1,
-    )
+    values, zero, along = np.zeros(reals.shape, dtype), zero.astype(dtype), along if group else -1
+    result = Quantized(values, scale, zero, bits=bits, group=group, group_axis=along)
     steps = np.rint(reals / result.spread(scale)) + result.spread(result.zero)
-    result.values[...] = np.clip(steps, *codes)
+    values[...] = np.clip(steps, *codes)
     return result

@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.api.call import Call
-from lowgemm.api.execute import dispatch
+from lowgemm.api.multiply import run
 from lowgemm.api.packed import Packed
-from lowgemm.api.run import Context
-from lowgemm.cpu.kernels.top import HEADER
-from lowgemm.cpu.norms import squared_norms
+from lowgemm.cpu.binding import progress as bars
+from lowgemm.cpu.epilogue.top import HEADER
+from lowgemm.cpu.operands.norms import squared_norms
 from lowgemm.cpu.runtime import pool
-from lowgemm.cpu.runtime import progress as bars
+from lowgemm.model import formats
+from lowgemm.model.arguments import as_array, count, one_of
+from lowgemm.model.call import Call, Context
+from lowgemm.model.epilogue import Operation
 from lowgemm.model.float_mode import standard_floats
+from lowgemm.model.formats import BOOL, F32, F64, I8, I32, U8, Array
 from lowgemm.model.labels import check_labels
-from lowgemm.model.numbers import Range, as_array, count, one_of
-from lowgemm.model.problem import Array, StageKind
+from lowgemm.model.ranges import Range
 from lowgemm.model.stages import Stage
-from lowgemm.selection.rule import BUILT_IN
 
 _MAX_ROWS = 2**32 - 1
 _CHUNK_ROWS = 1 << 18
@@ -32,16 +33,18 @@ _CHUNK_BYTES = 16 << 20  # with norms, which then leave the chunk in cache for t
 _HEAP_BYTES = 128 << 20  # beyond one thread's; fewer threads run if k is that large
 _INT32 = np.dtype(np.int32)
 
-
-class _Keep(Stage):
-    """The stage of `cpu/kernels/top.py`. Kernels write to its arrays, so they are not copied."""
-
-    _fields = ()
-    dtype = _INT32
-
-    def __init__(self, metric: str, **parameters: Array) -> None:
-        kind = StageKind("top", _INT32, metric, tuple(parameters))
-        self._set(kind=kind, _native=(kind, *parameters.values()))
+# From a dot product to what is ranked. The terms are squared norms, or inverse norms.
+_SCORING = {
+    "dot": [],
+    "cosine": [
+        Operation("convert", option=F64),
+        Operation("multiply", ("query_term",)),
+        Operation("multiply", ("corpus_term",)),
+        Operation("convert", option=F32),
+    ],
+    "l2": [Operation("distance", ("query_term", "corpus_term"))],
+}
+_KEEPING = Operation("top", ("threshold", "heap", "index"))
 
 
 @functools.cache
@@ -73,7 +76,7 @@ def topk(
             The first two are exact int32. Cosines are float32, and 0 for a zero vector.
         progress: Show a progress bar.
     """
-    one_of("metric", metric, ("dot", "cosine", "l2"))
+    one_of("metric", metric, tuple(_SCORING))
     given, columns = _matrices(queries, corpus)
     rows, total = np.atleast_2d(given), columns.shape[1]
     k = min(count("k", k), total)
@@ -91,11 +94,10 @@ def topk(
             records[:, 1], size = first, chunk.shape[1]
             shared = size <= _CHUNK_ROWS
             index = _row_numbers(_CHUNK_ROWS)[:size] if shared else np.arange(size, dtype=_INT32)
-            terms = {} if metric == "dot" else {"corpus_term": _term(metric, _column_norms(chunk))}
-            stage = _Keep(metric, **state, index=index, **terms)
-            dispatch(
-                Call(rows, chunk, output=stage, overflow="wrap", kernel=BUILT_IN), _context(threads)
-            )
+            if metric != "dot":
+                state["corpus_term"] = _term(metric, _column_norms(chunk))
+            stage = Stage([*_SCORING[metric], _KEEPING], I32, **state, index=index)
+            run(_context(threads), *Call(rows, chunk, output=stage, overflow="wrap"))
             bars.reach(rows.size * (first + size))
 
     best = np.sort(records[:, HEADER:])[:, : -k - 1 : -1].reshape(*given.shape[:-1], k)
@@ -134,15 +136,14 @@ def _matrices(queries: Any, corpus: Any) -> tuple[Array, Any]:
 
 def _as_bytes(name: str, given: Any) -> Any:
     array = as_array(name, given)
-    if isinstance(given, list | tuple) and array.dtype.kind == "i":
-        for dtype in map(np.dtype, (np.int8, np.uint8)):
-            if Range.of_type(dtype).holds(Range.of_values(array)):
-                return array.astype(dtype)
+    if isinstance(given, list | tuple) and array.dtype == np.int64:
+        for format in filter(Range.of_values(array).fits, (I8, U8)):
+            return array.astype(format.dtype)
     return _checked_bytes(name, array)
 
 
 def _checked_bytes(name: str, array: Any) -> Any:
-    if array.dtype.kind not in "biu" or array.dtype.itemsize > 1:
+    if formats.find(array.dtype) not in (BOOL, I8, U8):
         raise TypeError(
             f"{name} must have type int8, uint8 or bool, got {array.dtype}; see lowgemm.quantize"
         )
@@ -152,10 +153,11 @@ def _checked_bytes(name: str, array: Any) -> Any:
 def _check_overflow(rows: Array, columns: Any, metric: str) -> None:
     def fits(x: Range, y: Range) -> bool:
         term = x.minus(y).times(x.minus(y)) if metric == "l2" else x.times(y)
-        return bool(max(map(abs, term)) * rows.shape[1] < 2**31)
+        return bool(term.magnitude * rows.shape[1] < 2**31)
 
-    if not fits(Range.of_type(rows.dtype), Range.of_type(columns.dtype)):
-        values = columns._range if isinstance(columns, Packed) else Range.of_values(columns)
+    if not fits(*(Range.of_format(formats.of(x)) for x in (rows, columns))):
+        held = getattr(columns, "held", columns)
+        values = getattr(held, "values", None) or Range.of_values(held)
         if not fits(Range.of_values(rows), values):
             raise OverflowError(
                 f"with K = {rows.shape[1]} and these values, a score may not fit int32"
@@ -167,11 +169,8 @@ def _chunks(columns: Any, metric: str) -> Iterator[tuple[int, Any]]:
         yield 0, columns
         return
     depth, total = columns.shape
-    step = (
-        _CHUNK_ROWS
-        if metric == "dot"
-        else min(max(_CHUNK_BYTES // max(depth, 1), 256), _CHUNK_ROWS)
-    )
+    cached = min(max(_CHUNK_BYTES // max(depth, 1), 256), _CHUNK_ROWS)
+    step = _CHUNK_ROWS if metric == "dot" else cached
     for first in range(0, total, step):
         yield first, columns[:, first : first + step]
 

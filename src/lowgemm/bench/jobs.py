@@ -11,7 +11,7 @@ import numpy as np
 import lowgemm as lg
 from lowgemm.bench import peers
 from lowgemm.bench.peers import Call, module, tensor
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 
 rng = np.random.default_rng(0)
 integers = functools.partial(peers.integers, rng)
@@ -107,75 +107,45 @@ def requantize(m: int, n: int, k: int) -> Case:
     scale = (rng.uniform(0.5, 1, n) / (100 * k**0.5)).astype(np.float32)
     expected = np.clip(np.rint(_exact(a - 120.0, w.T).astype(np.float32) * scale) + 131, 0, 255)
     weight, stage = lg.pack(w.T), lg.Requantize(scale, zero=131, dtype=np.uint8)
-    inputs = {
-        "a": a,
-        "as": one,
-        "az": np.uint8(120),
-        "b": w.T.copy(),
-        "bs": scale,
-        "bz": np.zeros(n, np.int8),
-    }
+    inputs = {"a": a, "as": one, "az": np.uint8(120)}
+    inputs |= {"b": w.T.copy(), "bs": scale, "bz": np.zeros(n, np.int8)}
 
     def torch() -> Call:
         x = module("torch")._make_per_tensor_quantized_tensor(tensor(a), 1.0, 120)
-        return functools.partial(
-            module("torch").ops.quantized.linear, x, peers.fbgemm_weight(w, scale), 1.0, 131
-        )
+        multiply = module("torch").ops.quantized.linear
+        return functools.partial(multiply, x, peers.fbgemm_weight(w, scale), 1.0, 131)
 
     def onnxruntime() -> Call:
         return peers.onnx("QLinearMatMul", inputs | {"ys": one, "yz": np.uint8(131)}, "a", np.uint8)
 
     ours = functools.partial(lg.matmul, a, weight, a_zero=120, output=stage)
-    return Case(
-        ours,
-        {"torch": torch, "onnxruntime": onnxruntime},
-        expected,
-        m * n * k,
-        m * k + k * n + m * n,
-    )
+    others = {"torch": torch, "onnxruntime": onnxruntime}
+    return Case(ours, others, expected, m * n * k, m * k + k * n + m * n)
 
 
 def linear(m: int, n: int, k: int, bits: int = 8) -> Case:
     x, weight = (rng.standard_normal(shape, np.float32) for shape in ((m, k), (n, k)))
-    given = lg.quantize(
-        weight, bits=bits, signed=bits == 8, axis=0, group=32 if bits == 4 else None
-    )
+    given = lg.quantize(weight, bits=bits, signed=bits == 8, axis=0, group={4: 32}.get(bits))
     w, scale = given.values, given.scale.squeeze(1) if bits == 8 else given.scale
 
     def torch() -> Call:
-        return functools.partial(
-            module("torch").ops.quantized.linear_dynamic,
-            tensor(x),
-            peers.fbgemm_weight(w, scale),
-            False,
-        )
+        multiply = module("torch").ops.quantized.linear_dynamic
+        return functools.partial(multiply, tensor(x), peers.fbgemm_weight(w, scale), False)
 
     def onnxruntime() -> Call:
         if bits == 8:
-            return peers.onnx(
-                "DynamicQuantizeMatMul",
-                {"x": x, "b": w.T.copy(), "s": scale},
-                "x",
-                np.float32,
-                domain="com.microsoft",
-            )
+            inputs = {"x": x, "b": w.T.copy(), "s": scale}
+            return peers.onnx("DynamicQuantizeMatMul", inputs, "x", "f4", domain="com.microsoft")
         inputs = {"x": x, "b": (w[:, ::2] | w[:, 1::2] << 4).reshape(n, -1, 16), "s": scale}
         options = {"K": k, "N": n, "bits": 4, "block_size": 32, "accuracy_level": 4}
         return peers.onnx("MatMulNBits", inputs, "x", np.float32, domain="com.microsoft", **options)
 
-    others = {"onnxruntime": onnxruntime, "numpy": lambda: lambda: x @ weight.T} | (
-        {"torch": torch} if bits == 8 else {}
-    )
+    others = {"onnxruntime": onnxruntime, "numpy": lambda: lambda: x @ weight.T}
+    others |= {"torch": torch} if bits == 8 else {}
     layer = lg.Linear(weight, bits=bits)
     nbytes = 4 * m * (k + n) + layer.nbytes
-    return Case(
-        functools.partial(layer, x),
-        others,
-        _exact(x, weight.T),
-        m * n * k,
-        nbytes,
-        error=0.015 if bits == 8 else 0.105,
-    )
+    ours, error = functools.partial(layer, x), 0.015 if bits == 8 else 0.105
+    return Case(ours, others, _exact(x, weight.T), m * n * k, nbytes, error=error)
 
 
 def gram(m: int, k: int) -> Case:
@@ -222,9 +192,8 @@ def floats(m: int, n: int, k: int, dtype: Any = np.float32) -> Case:
         ),
         "torch": lambda: torch(half),
     }
-    return _product(a, b, None, a.itemsize, **others)._replace(
-        family="float32", error=5e-4 if half else 2e-6
-    )
+    case = _product(a, b, None, a.itemsize, **others)
+    return case._replace(family="float32", error=5e-4 if half else 2e-6)
 
 
 def search(q: int, n: int, k: int) -> Case:

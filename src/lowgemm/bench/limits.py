@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowgemm.cpu import isa
-from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import I64, POINTER, Value
+from lowgemm.cpu.codegen import Address, Function, Routine, Value, compiler
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.runtime import scratch
-from lowgemm.selection.tuning import measure
+from lowgemm.cpu.operands.packed import aligned
+from lowgemm.dispatch.tuning import measure
+from lowgemm.model.formats import I64
 
 _STEPS = 50_000
 _STREAMS = 4
@@ -27,17 +24,13 @@ class Peak(Routine):
     dot: Dot
     chains: int
 
-    parameters = (POINTER, I64)
-
-    def emit(self, f: Function, memory: Value, steps: Value) -> None:
+    def emit(self, f: Function, memory: Address, count: Value) -> None:
         dot, zero = self.dot, self.dot.zero(f)
         factor = dot.factor(dot.takes[-1])
-        b, places = (
-            f.load(memory, factor, dot.elements),
-            [memory + i * zero.nbytes for i in range(self.chains)],
-        )
-        accs = [f.variable(f.load(place, zero.dtype, zero.lanes)) for place in places]
-        with f.loop(0, steps):
+        b = f.load(memory, factor, dot.elements)
+        places = [memory + i * zero.nbytes for i in range(self.chains)]
+        accs = [f.variable(f.load(place, zero.format, zero.lanes)) for place in places]
+        with f.loop(0, count):
             for acc in accs:  # each is its own factor, so that nothing can be hoisted
                 a = acc.view(dot.partner(factor))
                 acc.set(dot.multiply(f, acc, a.shuffle(range(dot.elements)), b))
@@ -47,10 +40,8 @@ class Peak(Routine):
 
 @dataclass(frozen=True)
 class Read(Routine):
-    parameters = (POINTER, I64)
-
-    def emit(self, f: Function, memory: Value, nbytes: Value) -> None:
-        lanes, part = 256 // I64.itemsize, nbytes // (256 * _STREAMS) * 256
+    def emit(self, f: Function, memory: Address, count: Value) -> None:
+        lanes, part = 256 // I64.itemsize, count // (256 * _STREAMS) * 256
         seen = f.variable(f.constant(0, I64, lanes))
         with f.loop(0, part, 256) as offset:
             for stream in range(_STREAMS):
@@ -59,13 +50,10 @@ class Read(Routine):
 
 
 def _callable(routine: Routine, nbytes: int, count: int) -> Callable[[], object]:
-    run, memory = (
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiler.address(routine)),
-        scratch.aligned(nbytes),
-    )
+    run, memory = compiler.function(routine), aligned(nbytes)
     memory[:] = 0
     address = memory.ctypes.data
-    return lambda: (run(address, count), memory)
+    return lambda: (run(memory=address, count=count), memory)
 
 
 @functools.cache

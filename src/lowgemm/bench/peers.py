@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import lowgemm as lg
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 
 Call = Callable[[], Any]
 
@@ -37,9 +37,7 @@ def torch_int8(a: Array, b: Array) -> Call:
 def fbgemm_weight(w: Array, scale: Array) -> Any:
     torch = module("torch")
     zeros = torch.zeros(len(w), dtype=torch.int64)
-    weight = torch._make_per_channel_quantized_tensor(
-        tensor(w), tensor(scale.astype(np.float64)), zeros, 0
-    )
+    weight = torch._make_per_channel_quantized_tensor(tensor(w), tensor(scale).double(), zeros, 0)
     return torch.ops.quantized.linear_prepack(weight, None)
 
 
@@ -58,10 +56,8 @@ def onnx(op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attribut
             if name not in feed
         ],
     )
-    opsets, options = (
-        [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
-        runtime.SessionOptions(),
-    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = lg.get_num_threads(), 3
     model = helper.make_model(graph, opset_imports=opsets, ir_version=9)
     session = runtime.InferenceSession(model.SerializeToString(), options)
@@ -70,9 +66,8 @@ def onnx(op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attribut
 
 def onnx_int8(a: Array, b: Array, fed: str) -> Call:
     """Its fast path is uint8 by int8, so it is given A already shifted by a zero point of 128."""
-    return onnx(
-        "MatMulInteger", {"a": a.view(np.uint8) ^ 128, "b": b, "z": np.uint8(128)}, fed, np.int32
-    )
+    inputs = {"a": a.view(np.uint8) ^ 128, "b": b, "z": np.uint8(128)}
+    return onnx("MatMulInteger", inputs, fed, np.int32)
 
 
 def numkong_dots(a: Array, w: Array, prepacked: bool = False) -> Call:

@@ -20,7 +20,7 @@ from lowgemm.bench import chart, limits, peers
 from lowgemm.bench.jobs import JOBS, Case
 from lowgemm.cli import info
 from lowgemm.cpu.codegen import compiler
-from lowgemm.selection.tuning import measure
+from lowgemm.dispatch.tuning import measure
 
 _ROUNDS = 3
 _SETTLE_SECONDS = 0.12  # for the last contender's workers to stop spinning
@@ -43,9 +43,8 @@ def _limit_peers(threads: int) -> None:
 def _is_right(case: Case, call: peers.Call) -> bool:
     result = call()
     result = np.asarray(result.int_repr() if getattr(result, "is_quantized", False) else result)
-    return bool(
-        np.linalg.norm(result - case.expected) <= case.error * np.linalg.norm(case.expected)
-    )
+    error, size = np.linalg.norm(result - case.expected), np.linalg.norm(case.expected)
+    return bool(error <= case.error * size)
 
 
 def _row(job: str, shape: str, threads: int) -> dict[str, Any]:
@@ -61,23 +60,13 @@ def _row(job: str, shape: str, threads: int) -> dict[str, Any]:
     for _ in range(_ROUNDS):
         for name, call in calls.items():
             time.sleep(_SETTLE_SECONDS * (threads > 1))
-            times[name] = min(
-                times[name], *measure([call], 1 if times[name] > 10 * times["lowgemm"] else 5)
-            )
-    ours, floor = (
-        times.pop("lowgemm"),
-        limits.floor(case.family, case.products, case.nbytes, threads),
-    )
+            rounds = 1 if times[name] > 10 * times["lowgemm"] else 5
+            times[name] = min(times[name], *measure([call], rounds))
+    floor = limits.floor(case.family, case.products, case.nbytes, threads)
+    ours = times.pop("lowgemm")
     best = min(times, key=times.__getitem__, default=None)
-    return {
-        "job": job,
-        "shape": shape,
-        "seconds": ours,
-        "floor": floor,
-        "peers": times,
-        "best": best,
-        "ratio": best and times[best] / ours,
-    }
+    row = {"job": job, "shape": shape, "seconds": ours, "floor": floor, "peers": times}
+    return row | {"best": best, "ratio": best and times[best] / ours}
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -86,27 +75,20 @@ def run(arguments: argparse.Namespace) -> int:
     lg.set_num_threads(arguments.threads)
     threads, rows = lg.get_num_threads(), []
     _limit_peers(threads)
-    machine = {
-        "int8 GOP/s": 2e-9 * limits.peak("int8"),
-        "float32 GOP/s": 2e-9 * limits.peak("float32"),
-    }
+    machine = {f"{name} GOP/s": 2e-9 * limits.peak(name) for name in ("int8", "float32")}
     machine |= {f"GB/s over {size} MB": 1e-9 * limits.bandwidth(size << 20) for size in (8, 128)}
-    print(
-        f"{info.report()}\none core:", ", ".join(f"{x:.0f} {name}" for name, x in machine.items())
-    )
+    rates = ", ".join(f"{x:.0f} {name}" for name, x in machine.items())
+    print(f"{info.report()}\none core: {rates}")
     print(f"\n{'job':12}{'shape':16}{'us':>10}{'floor':>10}{'speed-up':>10}  fastest right peer")
     cases = [(job, shape) for job in arguments.jobs or JOBS for shape in JOBS[job].shapes.split()]
     with warnings.catch_warnings(action="ignore"):  # peers announce their deprecations
         for job, shape in tqdm(cases, unit="shape", leave=False, disable=None):
             rows.append(row := _row(job, shape, threads))
             against = f"{row['ratio']:9.2f}x  {row['best']}" if row["best"] else "  no peer"
-            tqdm.write(
-                f"{job:12}{shape:16}{1e6 * row['seconds']:10.1f}{1e6 * row['floor']:10.1f}{against}"
-            )
+            times = f"{1e6 * row['seconds']:10.1f}{1e6 * row['floor']:10.1f}"
+            tqdm.write(f"{job:12}{shape:16}{times}{against}")
 
-    by_job = {
-        job: [row["ratio"] for row in rows if row["job"] == job and row["best"]] for job in JOBS
-    }
+    by_job = {job: [x["ratio"] for x in rows if x["job"] == job and x["best"]] for job in JOBS}
     ratios = {job: statistics.geometric_mean(found) for job, found in by_job.items() if found}
     overall = statistics.geometric_mean(ratios.values()) if ratios else None
     print("\n" + ", ".join(f"{job} {ratio:.2f}x" for job, ratio in ratios.items()))
@@ -114,13 +96,9 @@ def run(arguments: argparse.Namespace) -> int:
     title += f": {overall:.2f}x the fastest peer" if overall else ""
     print(title)
     if arguments.json:
-        figures = {
-            "cpu": compiler.host_cpu(),
-            "threads": threads,
-            "one core": machine,
-            "overall": overall,
-        }
-        arguments.json.write_text(json.dumps(figures | {"jobs": ratios, "shapes": rows}, indent=1))
+        setting = {"cpu": compiler.host_cpu(), "threads": threads, "one core": machine}
+        figures = {"overall": overall, "jobs": ratios, "shapes": rows}
+        arguments.json.write_text(json.dumps(setting | figures, indent=1))
     if arguments.chart:
         arguments.chart.write_text(chart.svg(title, ratios))
     return 0

@@ -14,8 +14,8 @@ import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cli import info
 from lowgemm.cpu import catalog
-from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.model.problem import Array
+from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.model.formats import Array
 
 # For each family: operand types that need it, and the options under which it may run.
 _FAMILIES: dict[str, tuple[list[str], dict[str, Any]]] = {
@@ -58,19 +58,12 @@ def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
             if narrow:  # bool is narrow on any CPU, without a scan
                 a, b = (x >> 2 if catalog.gains_from_narrow_bytes() else x > 0 for x in (a, b))
             b = np.asfortranarray(b) if kernel.method == "dots" else b
-            yield a, b, options
+            yield a, lg.pack(b) if kernel.method == "stream" else b, options
     if family == "int8":
         stage = lg.Requantize(rng.uniform(1e-5, 1e-4, n), zero=3)
-        yield (
-            a,
-            b,
-            {
-                "a_zero": 120,
-                "b_zero": 0 if kernel.method == "winograd" else b[1],
-                "bias": b[2],
-                "output": stage,
-            },
-        )
+        zeros = {"a_zero": 120, "b_zero": 0 if kernel.method == "winograd" else b[1]}
+        right = lg.pack(b) if kernel.method == "stream" else b
+        yield a, right, zeros | {"bias": b[2], "output": stage}
     if kernel.method == "tiled":
         yield a, lg.pack(np.asfortranarray(b)), options
 

@@ -18,13 +18,13 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
-from lowgemm.api.call import Call
-from lowgemm.api.execute import as_workspace, dispatch
-from lowgemm.api.run import Context, planned_threads
+from lowgemm.api import adapters
 from lowgemm.compat.buffers import flag, typed
-from lowgemm.model.numbers import as_dtype, count, integers
-from lowgemm.model.problem import Array, DType, Problem
-from lowgemm.model.stages import Stage
+from lowgemm.model.arguments import as_format, count, integers
+from lowgemm.model.call import Call, Context
+from lowgemm.model.formats import BY_NAME, I8, Array, DType
+from lowgemm.model.geometry import Shaped
+from lowgemm.model.problem import Problem
 from lowgemm.selection import rule
 
 
@@ -86,7 +86,7 @@ class GemmArgs:
             count(name, getattr(self, name))
         for name in ("tr_a", "tr_b", "pretransposed_hint"):
             flag(name, getattr(self, name))
-        as_dtype("dtype", self.dtype, tuple(_RESULT_TYPES))
+        as_format("dtype", self.dtype, [BY_NAME[name] for name in _RESULT_TYPES])
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,14 +208,10 @@ def gemm_implementation_list(
 
 def _shapes(args: GemmArgs) -> dict[str, tuple[int, ...]]:
     """As each buffer is stored."""
-    a, b = (args.m, args.k)[:: -1 if args.tr_a else 1], (args.k, args.n)[:: -1 if args.tr_b else 1]
+    x, y = (args.m, args.k)[:: -1 if args.tr_a else 1], (args.k, args.n)[:: -1 if args.tr_b else 1]
     batches, multis = (args.nmulti, args.nbatches), (args.nmulti, 1)
-    return {
-        "a": (*batches, *a),
-        "b": (*multis, *b),
-        "c": (*batches, args.m, args.n),
-        "bias": (*multis, 1, args.n),
-    }
+    a, b, c = (*batches, *x), (*multis, *y), (*batches, args.m, args.n)
+    return {"a": a, "b": b, "c": c, "bias": (*multis, 1, args.n)}
 
 
 def _options(args: GemmArgs, stage: Requantize32 | None) -> tuple[DType, dict[str, Any]]:
@@ -230,20 +226,17 @@ def _options(args: GemmArgs, stage: Requantize32 | None) -> tuple[DType, dict[st
             f"got {type(stage).__name__} for {dtype} with alpha {args.alpha} and beta {args.beta}"
         )
     scale, clamp = lg.Multiplier(stage.mul, stage.shift), (stage.minval, stage.maxval)
-    output: Stage = lg.Requantize(
-        scale, zero=stage.c_offset, dtype=dtype, rounding="double", clamp=clamp
-    )
+    output = lg.Requantize(scale, zero=stage.c_offset, dtype=dtype, rounding="double", clamp=clamp)
     return dtype, {"a_zero": stage.a_offset, "b_zero": stage.b_offset, "output": output}
 
 
 def _problem(args: GemmArgs, stage: Requantize32 | None) -> Problem:
-    """Planned on stand-ins, whose untouched pages take no memory. Any call may bring a bias."""
+    """Any call may bring a bias."""
     (result_type, options), shapes = _options(args, stage), _shapes(args)
-    a, b = (np.zeros(shapes[name], args.dtype) for name in "ab")
-    a.flat[:1] = b.flat[:1] = 2 ** (8 * a.itemsize - 1) - 1  # as wide as real values can be
-    a, b = a.mT if args.tr_a else a, b.mT if args.tr_b else b
-    bias, out = np.zeros(shapes["bias"], np.int8), np.empty(shapes["c"], result_type)
-    return lg.plan(a, b, bias=bias, out=out, overflow="wrap", **options).problem
+    a, b = (Shaped(shapes[name], np.dtype(args.dtype)) for name in "ab")
+    operands: Any = a.mT if args.tr_a else a, b.mT if args.tr_b else b
+    options |= {"bias": Shaped(shapes["bias"], I8), "out": Shaped(shapes["c"], result_type)}
+    return lg.plan(*operands, overflow="wrap", **options).problem
 
 
 class Gemm:
@@ -255,15 +248,13 @@ class Gemm:
         self.kernel, self.args, self._packs = kernel, args, problem.packed
         (self._result_type, self._options), self._shapes = _options(args, stage), _shapes(args)
         self._context = Context({}, max_threads=args.maxthreads or None)
-        self.working_size = kernel.workspace(problem) * planned_threads(
-            kernel, problem, self._context
-        )
+        self.working_size = adapters.workspace_bytes(kernel, problem, self._context)
         self._bias = None if stage is None or stage.bias is None else integers("bias", stage.bias)
         self._b: Any = None
 
     def set_working_space(self, buffer: Any) -> None:
         """Use your own buffer of `working_size` bytes as scratch, one call at a time."""
-        self._context = self._context._replace(workspace=as_workspace(buffer))
+        self._context = self._context._replace(workspace=adapters.as_workspace(buffer))
 
     def pretranspose_b(self, b: npt.ArrayLike) -> None:
         """Take a snapshot of B, packed if the kernel is a hybrid, for `execute` to use."""
@@ -281,9 +272,8 @@ class Gemm:
         out = self._shaped("c", typed("c", c, self._result_type, writes=True))
         bias = self._bias if bias is None else bias
         addend = None if bias is None else self._shaped("bias", np.asarray(bias))
-        dispatch(
-            Call(left, right, out, bias=addend, kernel=self.kernel, **self._options), self._context
-        )
+        call = Call(left, right, out, bias=addend, kernel=self.kernel, **self._options)
+        adapters.run(self._context, *call)
 
     def _operand(self, name: str, given: Any, transposed: bool) -> Array:
         matrices = self._shaped(name, typed(name, given, self.args.dtype))

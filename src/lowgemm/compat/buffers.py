@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.cpu.runtime import windows
-from lowgemm.model.numbers import as_array, integers
-from lowgemm.model.problem import Array, DType
+from lowgemm.api.adapters import flat_buffers
+from lowgemm.model.arguments import as_array, integers
+from lowgemm.model.formats import Array, DType
 
 Checked = TypeVar("Checked")
 
@@ -93,10 +93,10 @@ class Matrix(NamedTuple):
         ld = ld if lines > 1 and length else length  # unused then, however large it is
         strides = (ld * size, size) if row_major else (size, ld * size)
         layout = np.dtype(dtype), ld * (lines - 1) + length if lines else 0, shape, strides, writes
-        return cls(name, *layout, windows.layout(*layout))
+        return cls(name, *layout, flat_buffers.layout(*layout))
 
     def inside(self, given: Any) -> Array:
-        view: Array | None = windows.window(given, self.native)
+        view: Array | None = flat_buffers.as_matrix(given, self.native)
         if view is not None:
             return view
         name, dtype, length, shape, strides, writes, _ = self

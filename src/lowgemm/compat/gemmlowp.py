@@ -9,10 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
-from lowgemm.api.matmul import into
+from lowgemm.api.adapters import CONTEXT, run
 from lowgemm.compat.buffers import Matrix, flag, remembered, whole
-from lowgemm.model.numbers import count, reals
-from lowgemm.model.problem import Array
+from lowgemm.model.arguments import count, reals
+from lowgemm.model.formats import Array
 from lowgemm.model.stages import Stage
 
 
@@ -44,14 +44,8 @@ def eight_bit_int_gemm(
     """c = ((a + a_offset) @ (b + b_offset) + c_offset) * c_mult_int / 2**c_shift, in uint8."""
     stage, bias = _to_uint8(c_offset, c_mult_int, c_shift)
     orders, strides = (transpose_a, transpose_b, transpose_c), (lda, ldb, ldc)
-    _run(
-        a,
-        b,
-        c,
-        stage,
-        bias,
-        _setup(np.uint8, m, n, k, a_offset, b_offset, bit_depth, *orders, *strides),
-    )
+    setup = _setup(np.uint8, m, n, k, a_offset, b_offset, bit_depth, *orders, *strides)
+    _run(a, b, c, stage, bias, setup)
 
 
 def eight_bit_int_gemm_float(
@@ -132,4 +126,4 @@ def _setup(
 
 def _run(a: Any, b: Any, c: Any, stage: Stage, bias: int | None, setup: _Setup) -> None:
     left, right, out, a_zero, b_zero = setup
-    into(out.inside(c), left.inside(a), right.inside(b), a_zero, b_zero, bias, stage)
+    run(CONTEXT, left.inside(a), right.inside(b), out.inside(c), a_zero, b_zero, bias, stage)

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
-from lowgemm.api.matmul import into
+from lowgemm.api.adapters import CONTEXT, run
 from lowgemm.compat.buffers import Matrix, remembered, whole
+from lowgemm.model.arguments import count
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.numbers import count
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 
 _INTEGERS = (int, np.integer)
 
@@ -61,13 +61,8 @@ def sgemm(
         left, right, out = call.a.inside(a), call.b.inside(b), call.c.inside(c)
         if not call.alpha:  # BLAS does not read the operands then, so a NaN in them stays out
             left, right = left[:, :0], right[:0]
-        _blend(
-            call,
-            left,
-            right,
-            out,
-            None if bias is None else call.offset._replace(name="bias").inside(bias),
-        )
+        offset = None if bias is None else call.offset._replace(name="bias").inside(bias)
+        _blend(call, left, right, out, offset)
     except (TypeError, ValueError, MemoryError) as error:
         raise _with_status(error) from None
 
@@ -150,12 +145,12 @@ def _blend(call: _Setup, a: Array, b: Array, c: Array, offset: Array | None) -> 
         # Without a bias, kernels can write their sums straight to `c`.
         bias = None if offset is not None and offset.size == 1 and not offset.item() else offset
         try:
-            into(c, a, b, a_zero, b_zero, bias, None, beta == 1.0)
+            run(CONTEXT, a, b, c, a_zero, b_zero, bias, None, None, "raise", beta == 1.0, None)
             return
         except OverflowError:
             pass
     contents = () if offset is None else (offset.shape, offset.dtype, offset.tobytes())
-    into(c, a, b, a_zero, b_zero, None, _stage(alpha, beta, *contents))
+    run(CONTEXT, a, b, c, a_zero, b_zero, None, _stage(alpha, beta, *contents))
 
 
 @functools.lru_cache(maxsize=16)
@@ -172,10 +167,8 @@ def _letter(name: str, given: Any, allowed: str) -> str:
 
 @standard_floats()
 def _single(name: str, given: Any) -> float:
-    if (
-        not isinstance(given, int | float | np.integer | np.floating)
-        or not abs(float(given)) <= 3.4e38
-    ):
+    is_number = isinstance(given, int | float | np.integer | np.floating)
+    if not (is_number and abs(float(given)) <= 3.4e38):
         raise TypeError(f"{name} must be a finite float32 number, got {given!r}")
     return float(np.float32(given))
 

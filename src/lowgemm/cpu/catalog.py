@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 
 from lowgemm.cpu import host, isa
-from lowgemm.cpu.kernels.dots import DotProducts
-from lowgemm.cpu.kernels.method import CpuKernel
-from lowgemm.cpu.kernels.sweep import Sweeping
-from lowgemm.cpu.kernels.tiled import Tiled
-from lowgemm.cpu.kernels.winograd import Winograd
+from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.methods.dots import DotProducts
+from lowgemm.cpu.methods.stream import Streaming
+from lowgemm.cpu.methods.sweep import Sweeping
+from lowgemm.cpu.methods.tiled import Tiled
+from lowgemm.cpu.methods.winograd import Winograd
 
-_METHODS = (Sweeping, DotProducts, Tiled, Winograd)
+METHODS = (Sweeping, DotProducts, Tiled, Winograd, Streaming)
 
 
 @functools.cache
@@ -20,11 +21,12 @@ def kernels() -> tuple[CpuKernel, ...]:
         method(instruction_set, dot)
         for instruction_set in isa.usable()
         for dot in instruction_set.dots
-        for method in _METHODS
+        for method in METHODS
         if method.suits(instruction_set, dot)
     )
 
 
+@functools.cache
 def gains_from_narrow_bytes() -> bool:
     """Whether scanning 8-bit operands can lead to a faster kernel here."""
     if any(dot.b_values for dot in isa.best().dots):

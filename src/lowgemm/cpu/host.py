@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lowgemm.cpu import arm_features
 from lowgemm.cpu.arm_features import sysctl
 from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.codegen.routine import host_architecture
+from lowgemm.cpu.codegen.target import host_architecture
 
 
 class Caches(NamedTuple):

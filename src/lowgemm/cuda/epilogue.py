@@ -1,4 +1,4 @@
-"""From sums to results, on the GPU. `reference.py` defines what each stage must give.
+"""Each operation of `model/epilogue.py`, on the GPU. `reference.py` defines the results.
 
 An array arrives as (pointer, batch strides, row stride, column stride), and a place as (batch
 indices, rows, columns, mask, M, N). A parameter, such as a scale or a zero point, is one of:
@@ -8,7 +8,8 @@ indices, rows, columns, mask, M, N). A parameter, such as a scale or a zero poin
   Python float to float32;
 - an array with each of its last two strides as (stride,), or as () if it is constant that way.
 
-None is not used, because Triton up to version 3.6 cannot inspect a tuple that holds it.
+Triton up to version 3.6 cannot inspect a tuple that holds None or a string. So None is not used,
+and the operations arrive as one string of `name:option` words.
 """
 
 import triton
@@ -60,9 +61,13 @@ def read(array, place, dtype: tl.constexpr):
 
 @triton.jit
 def _nearest_even(x):
-    """Adding 1.5 * 2**52 rounds, and leaves the integer in the low bits."""
-    magic = tl.full((), 6755399441055744.0, tl.float64)
-    return (x.to(tl.float64) + magic).to(tl.int64, bitcast=True) - magic.to(tl.int64, bitcast=True)
+    """Adding 1.5 * 2**23, or 1.5 * 2**52, rounds and leaves the integer in the low bits."""
+    if x.dtype == tl.float32:
+        whole = (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    else:
+        magic = tl.full((), 6755399441055744.0, tl.float64)
+        whole = (x + magic).to(tl.int64, bitcast=True) - magic.to(tl.int64, bitcast=True)
+    return whole
 
 
 @triton.jit
@@ -71,51 +76,34 @@ def _ties_up(x, bits):
 
 
 @triton.jit
-def _requantize(acc, given, place, rounding: tl.constexpr, small: tl.constexpr):
-    """`given` is scale, exponent, zero, low and high. `small` says that the bounds are float32."""
-    if rounding == "half_even" or rounding == "half_away":
-        kind: tl.constexpr = tl.float32 if rounding == "half_even" else tl.float64
-        real = acc.to(kind) * read(given[0], place, kind)
-        if not small:
-            real = real.to(tl.float64)
-        real = tl.maximum(real, read(given[3], place, real.dtype))
-        real = tl.minimum(real, read(given[4], place, real.dtype))
-        if small:  # the cheaper constant, 1.5 * 2**23, will do
-            whole = (real + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
-        elif rounding == "half_even":
-            whole = _nearest_even(real)
-        else:
-            half = tl.full((), 0.49999999999999994, tl.float64)
-            whole = (real + tl.where(real < 0, -half, half)).to(tl.int64)
+def _fixed_point(x, given, place, rounding: tl.constexpr):
+    product = x.to(tl.int64) * read(given[0], place, tl.int64)
+    exponent = read(given[1], place, tl.int64)
+    if rounding == "single":
+        whole = _ties_up(product, 31 - exponent)
     else:
-        product, exponent = (
-            acc.to(tl.int64) * read(given[0], place, tl.int64),
-            read(given[1], place, tl.int64),
-        )
-        if rounding == "single":
-            whole = _ties_up(product, 31 - exponent)
-        else:
-            whole = _ties_up(product, 31 - tl.maximum(exponent, 0))
-            whole = tl.maximum(tl.minimum(whole, 2147483647), -2147483648)
-            magnitude = _ties_up(tl.abs(whole), tl.maximum(-exponent, 0))
-            whole = tl.where(whole < 0, -magnitude, magnitude)
-        whole = tl.maximum(whole, read(given[3], place, tl.int64))
-        whole = tl.minimum(whole, read(given[4], place, tl.int64))
-    return whole + read(given[2], place, whole.dtype)
+        whole = _ties_up(product, 31 - tl.maximum(exponent, 0))
+        whole = tl.maximum(tl.minimum(whole, 2147483647), -2147483648)
+        magnitude = _ties_up(tl.abs(whole), tl.maximum(-exponent, 0))
+        whole = tl.where(whole < 0, -magnitude, magnitude)
+    return _clamp(whole, given[2], given[3], place)
 
 
 @triton.jit
-def _dequantize(acc, given, place, activation: tl.constexpr):
-    """`given` is scale, row scale, a linear layer's shift, `centred` and unit, and bias."""
-    scale = read(given[0], place, tl.float32)
-    if len(given[1]) > 0:
-        scale = read(given[1], place, tl.float32) * scale
-    x = acc.to(tl.float32) * scale
-    if len(given[2]) > 0:
-        x += read(given[2], place, tl.float32) * read(given[3], place, tl.float32)
-        x *= read(given[4], place, tl.float32)
-    if len(given[5]) > 0:
-        x += read(given[5], place, tl.float32)
+def _clamp(x, low, high, place):
+    return tl.minimum(tl.maximum(x, read(low, place, x.dtype)), read(high, place, x.dtype))
+
+
+@triton.jit
+def _product(given, place, dtype: tl.constexpr):
+    product = read(given[0], place, dtype)
+    for i in tl.static_range(1, len(given)):
+        product = product * read(given[i], place, dtype)
+    return product
+
+
+@triton.jit
+def _activate(x, activation: tl.constexpr):
     if activation == "relu" or activation == "relu6":
         x = tl.where(x < 0, 0.0, x)  # unlike `maximum`, this keeps a NaN
     if activation == "relu6":
@@ -129,29 +117,45 @@ def _dequantize(acc, given, place, activation: tl.constexpr):
     return x
 
 
+@triton.constexpr_function
+def _word(operations, number, part):
+    return operations.split()[number].split(":")[part]
+
+
+@triton.constexpr_function
+def _type_named(name):
+    return getattr(tl, name)
+
+
 @triton.jit
-def finish(
-    total, place, out, bias, given,
-    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
-):  # fmt: skip
-    """`given` holds the stage's parameters, and `small` is for `_requantize`."""
-    if len(bias) > 0:
-        total += read(bias, place, total.dtype)
-    if accumulate:
-        total += tl.load(address(out, place), place[3], 0).to(total.dtype)
-    if stage == "requantize":
-        result = _requantize(total, given, place, variant, small)
-    elif stage == "dequantize":
-        result = _dequantize(total, given, place, variant)
-    elif stage == "blend":  # `given` is alpha, beta and offset
-        real = total.to(tl.float64) * read(given[0], place, tl.float64)
-        if variant == "with_beta":
-            real += tl.load(address(out, place), place[3], 0).to(tl.float64) * read(
-                given[1], place, tl.float64
-            )
-        real += read(given[2], place, tl.float64)
+def _operate(x, given, place, name: tl.constexpr, option: tl.constexpr):
+    if name == "add":
+        result = x + _product(given, place, x.dtype)
+    elif name == "multiply":
+        result = x * _product(given, place, x.dtype)
+    elif name == "convert":
+        result = x.to(_type_named(option))
+    elif name == "clamp":
+        result = _clamp(x, given[0], given[1], place)
+    elif name == "round_even":
+        result = _nearest_even(x)
+    elif name == "round_away":
+        half = tl.full((), 0.49999999999999994, tl.float64)
+        result = (x + tl.where(x < 0, -half, half)).to(tl.int64)
+    elif name == "saturate":
         limit = tl.full((), 2147483647.0, tl.float64)
-        result = _nearest_even(tl.minimum(tl.maximum(real, -limit - 1), limit))
+        result = _nearest_even(tl.minimum(tl.maximum(x, -limit - 1), limit))
+    elif name == "fixed_point":
+        result = _fixed_point(x, given, place, option)
     else:
-        result = total
-    tl.store(address(out, place), result.to(out[0].dtype.element_ty), place[3])
+        tl.static_assert(name == "activation")
+        result = _activate(x, option)
+    return result
+
+
+@triton.jit
+def finish(x, place, out, operands, operations: tl.constexpr):
+    """`operands` has a tuple of parameters for each operation before the store."""
+    for i in tl.static_range(len(operands)):
+        x = _operate(x, operands[i], place, _word(operations, i, 0), _word(operations, i, 1))
+    tl.store(address(out, place), x.to(out[0].dtype.element_ty), place[3])

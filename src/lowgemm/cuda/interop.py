@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from lowgemm.model import devices
-from lowgemm.model.numbers import as_dtype
-from lowgemm.model.problem import BFLOAT16, Array, DType
+from lowgemm.model.formats import Array
 
 # The handles that CUDA reserves for its two kinds of default stream. 0 also means the legacy one.
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
@@ -60,10 +59,7 @@ def current_queue(device: torch.device) -> Hashable | None:
 
 
 def device_of(array: Any) -> torch.device:
-    device: torch.device = (
-        torch.device("cuda", array.device.id) if devices.is_cupy(array) else array.device
-    )
-    return device
+    return torch.device(f"cuda:{array.device.id}" if devices.is_cupy(array) else array.device)
 
 
 def name_of(device: torch.device) -> str:
@@ -86,13 +82,3 @@ def callers_stream(array: Any) -> Iterator[None]:
     else:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             yield
-
-
-def numpy_type(dtype: torch.dtype) -> DType:
-    return BFLOAT16 if dtype == torch.bfloat16 else as_dtype("a tensor's type", dtype)
-
-
-def stand_in(tensor: torch.Tensor) -> Array:
-    """A writable host array of that shape and type, one element large, to check arguments on."""
-    dtype = numpy_type(tensor.dtype)
-    return np.ndarray(tuple(tensor.shape), dtype, bytearray(dtype.itemsize), 0, (0,) * tensor.ndim)

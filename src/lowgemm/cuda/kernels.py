@@ -12,7 +12,7 @@ import triton.language as tl
 
 from lowgemm.cuda.epilogue import batch_indices, finish, matrix, read
 
-_BAND = tl.constexpr(8)  # rows of tiles that run together, and so share columns of B in L2
+_TOGETHER = tl.constexpr(8)  # rows of tiles that run together, and so share columns of B in L2
 
 
 @triton.jit
@@ -31,8 +31,8 @@ def _place(shape, m, n, BM: tl.constexpr, BN: tl.constexpr):
     """This program's tile: its place, the number of its matrix, and its first row and column."""
     down, across = tl.cdiv(m, BM), tl.cdiv(n, BN)
     number, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top = tile // (_BAND * across) * _BAND
-    height, within = tl.minimum(down - top, _BAND), tile % (_BAND * across)
+    top = tile // (_TOGETHER * across) * _TOGETHER
+    height, within = tl.minimum(down - top, _TOGETHER), tile % (_TOGETHER * across)
     row, column = (top + within % height).to(tl.int64) * BM, (within // height).to(tl.int64) * BN
     rows, columns = row + tl.arange(0, BM), column + tl.arange(0, BN)
     inside = (rows[:, None] < m) & (columns[None, :] < n)
@@ -73,9 +73,8 @@ def _sum_over_k(
 
 @triton.jit
 def multiply(
-    sizes, shape, a, b, a_descriptor, b_descriptor, zeros, line_sums, partials, out, bias, given,
-    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
-    offsets: tl.constexpr, wide: tl.constexpr,
+    sizes, shape, a, b, a_descriptor, b_descriptor, zeros, line_sums, partials, out, operands,
+    operations: tl.constexpr, offsets: tl.constexpr, wide: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """One tile, over one split of K.
@@ -104,17 +103,15 @@ def multiply(
 
     # The corrections are linear, so those that are known for all of K go into the first split.
     total, once = acc.to(kind), (split == 0).to(kind)
-    a_zero, b_zero = (
-        read(zeros[0], place, kind) + offsets[0],
-        read(zeros[1], place, kind) + offsets[1],
-    )
+    a_zero = read(zeros[0], place, kind) + offsets[0]
+    b_zero = read(zeros[1], place, kind) + offsets[1]
     if needs_b_sums:
         total -= a_zero * (b_sums.to(kind)[None, :] + once * read(line_sums[1], place, kind))
     if needs_a_sums:
         known = read(line_sums[0], place, kind) - tl.cast(k, tl.int64).to(kind) * a_zero
         total -= b_zero * (a_sums.to(kind)[:, None] + once * known)
     if partials is None:
-        finish(total, place, out, bias, given, stage, variant, accumulate, small)
+        finish(total, place, out, operands, operations)
     else:
         tl.store(_partial(partials, split * sizes[4] + number, place), total, place[3])
 
@@ -130,13 +127,12 @@ def _sum_over_splits(partials, splits, matrices, number, place, BM: tl.constexpr
 
 @triton.jit
 def add_partials(
-    sizes, shape, splits, partials, out, bias, given,
-    stage: tl.constexpr, variant: tl.constexpr, accumulate: tl.constexpr, small: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr,
+    sizes, shape, splits, partials, out, operands,
+    operations: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     place, number, _, _ = _place(shape, sizes[0], sizes[1], BM, BN)
     total = _sum_over_splits(partials, splits, sizes[4], number, place, BM, BN)
-    finish(total, place, out, bias, given, stage, variant, accumulate, small)
+    finish(total, place, out, operands, operations)
 
 
 @triton.jit

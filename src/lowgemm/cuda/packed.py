@@ -6,38 +6,32 @@ from typing import Any
 
 import torch
 
-from lowgemm.cuda import interop, launch, tilings
-from lowgemm.cuda.geometry import Strides
+from lowgemm.cuda import grids, tilings
+from lowgemm.model import formats
+from lowgemm.model.packed import PackedMatrix
+from lowgemm.model.ranges import Range
 
 
-class Lines:
-    def __init__(self, given: Any) -> None:
-        with interop.callers_stream(given):
-            b = interop.as_tensor(given)
-            self.dtype, matrices = b.dtype, b if b.ndim > 1 else b[:, None]
-            *batch, depth, columns = matrices.shape
-            lines = b.new_empty((*batch, columns, tilings.aligned(depth)), dtype=torch.int8)
-            sums = b.new_empty((*batch, 1, columns), dtype=torch.int64)
-            *outer, down, across = matrices.stride()
-            launch.prepare(
-                b,
-                Strides(tuple(outer) or (0,), across, down),
-                tuple(batch) or (1,),
-                columns,
-                depth,
-                lines,
-                sums,
-            )
-        values = lines[..., :depth].mT
-        self.values, self.sums = (values, sums) if b.ndim > 1 else (values[:, 0], sums[:, 0])
+class PackedLines(PackedMatrix):
+    is_cuda = True
+
+    def __init__(self, b: torch.Tensor) -> None:
+        format, matrices = formats.of(b), b if b.ndim > 1 else b[:, None]
+        *batch, depth, columns = matrices.shape
+        lines = b.new_empty((*batch, columns, tilings.aligned(depth)), dtype=torch.int8)
+        self.sums = b.new_empty((*batch, columns), dtype=torch.int64)
+        *outer, down, across = matrices.stride()
+        source = (b, tuple(outer) or (0,), across, down)
+        grids.prepare(source, tuple(batch) or (1,), columns, depth, lines, self.sums)
+        self.lines = lines[..., :depth].mT if b.ndim > 1 else lines[0, :depth]
+        super().__init__(b.shape, format.dtype, self.lines.stride())
+        self.device, self.values = b.device, Range.of_format(format)
 
     @property
     def nbytes(self) -> int:
-        return sum(x.untyped_storage().nbytes() for x in (self.values, self.sums))
+        return sum(x.untyped_storage().nbytes() for x in (self.lines, self.sums))
 
-    def plain(self) -> torch.Tensor:
-        return (  # type: ignore[no-any-return]
-            self.values.view(torch.uint8) ^ 128
-            if self.dtype == torch.uint8
-            else self.values.to(self.dtype)
-        )
+    def plain(self) -> Any:
+        dtype = getattr(torch, self.dtype.name)
+        is_flipped = dtype == torch.uint8
+        return self.lines.view(dtype) ^ 128 if is_flipped else self.lines.to(dtype, copy=True)

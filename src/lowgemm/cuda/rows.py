@@ -12,9 +12,8 @@ _GAIN = tl.constexpr(2.0**64)  # brings a row from either end of float32's range
 
 @triton.jit
 def _butterflies(block, ks, depth, distance: tl.constexpr, BK: tl.constexpr):
-    low, high = tl.split(
-        tl.permute(tl.reshape(block, (BK // (2 * distance), 2, distance)), (0, 2, 1))
-    )
+    pairs = tl.reshape(block, (BK // (2 * distance), 2, distance))
+    low, high = tl.split(tl.permute(pairs, (0, 2, 1)))
     mixed = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), (BK,))
     # Smaller blocks come last, and stop at their own size.
     return tl.where(ks < depth - depth % (2 * distance), mixed, block)
@@ -47,21 +46,9 @@ def _conditioned(values, balance, ks, depth, rotated: tl.constexpr, BK: tl.const
 
 @triton.jit
 def quantize_rows(
-    x,
-    down,
-    across,
-    depth,
-    balance,
-    mean,
-    safe_size,
-    to,
-    to_stride,
-    scales,
-    shifts,
-    units,
-    rotated: tl.constexpr,
-    BK: tl.constexpr,
-):
+    x, down, across, depth, balance, mean, safe_size, to, to_stride, scales, shifts, units,
+    rotated: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
     """One program for each row. It conditions the row twice, which costs less than storing it."""
     number = tl.program_id(0).to(tl.int64)
     row = x + number * down
@@ -76,16 +63,14 @@ def quantize_rows(
         largest = tl.maximum(largest, block.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
         shift += values * tl.load(mean + ks, ks < depth, 0)
     bits = tl.max(largest, 0)
-    scale = tl.div_rn(
-        tl.maximum(bits.to(tl.float32, bitcast=True), tl.full((), _LEAST_RANGE, tl.float32)), 127.0
-    )
+    least = tl.full((), _LEAST_RANGE, tl.float32)
+    scale = tl.div_rn(tl.maximum(bits.to(tl.float32, bitcast=True), least), 127.0)
     tl.store(scales + number, tl.where(bits < 0x7F800000, scale, float("nan")))
     tl.store(shifts + number, tl.sum(shift, 0))
     inverse = tl.div_rn(1.0, scale)
     for step in range(tl.cdiv(depth, BK)):
         ks = step * BK + tl.arange(0, BK)
         block = _conditioned(_load(row, across, ks, depth) * gain, balance, ks, depth, rotated, BK)
-        whole = (block * inverse + 12582912.0).to(
-            tl.int32, bitcast=True
-        )  # rounds into the low bits
+        rounded = block * inverse + 12582912.0  # which leaves the integer in the low bits
+        whole = rounded.to(tl.int32, bitcast=True)
         tl.store(to + number * to_stride + ks, whole.to(tl.int8), ks < depth)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from lowgemm.model.formats import I8, U8
+from lowgemm.model.geometry import Step
 from lowgemm.model.kernel import Attribute, Kernel
-from lowgemm.model.problem import Problem, Step
+from lowgemm.model.problem import Problem
 
 _EXACT_DEPTH = 1 << 16  # of one split: 128 * 128 times this fits int32
 _LEAST_SPLIT = 512  # a shallower one spends its time on the partial sums
@@ -47,16 +49,15 @@ def aligned(nbytes: int, unit: int = ALIGNMENT) -> int:
 
 def prepares(problem: Problem) -> tuple[bool, bool]:
     """For A and B: whether a first pass brings it into the best form, with its sums."""
-    offsets = [layout.dtype == "uint8" for layout in (problem.a, problem.b)]
+    offsets = [format == U8 for format in problem.factors]
     summed = (problem.b_zero or offsets[1], problem.a_zero or offsets[0])
     along = (problem.a.across, problem.b.down)
     wanted = [
-        bool(summed[i] or x.dtype != "int8" or along[i] != Step.UNIT or problem.k % ALIGNMENT)
-        for i, x in enumerate((problem.a, problem.b))
+        bool(summed[i] or format != I8 or along[i] != Step.UNIT or problem.k % ALIGNMENT)
+        for i, format in enumerate(problem.factors)
     ]
-    return wanted[0] and problem.n > _WORTH_PREPARING, wanted[
-        1
-    ] and problem.m > _WORTH_PREPARING and not problem.packed
+    b_is_worth_it = problem.m > _WORTH_PREPARING and not problem.packed
+    return wanted[0] and problem.n > _WORTH_PREPARING, wanted[1] and b_is_worth_it
 
 
 class Tiling(Kernel):
@@ -64,13 +65,8 @@ class Tiling(Kernel):
     attributes = Attribute.BUILT_IN | Attribute.REPRODUCIBLE
 
     def __init__(self, rows: int, columns: int, depth: int, warps: int, stages: int) -> None:
-        self.rows, self.columns, self.depth, self.warps, self.stages = (
-            rows,
-            columns,
-            depth,
-            warps,
-            stages,
-        )
+        self.rows, self.columns, self.depth = rows, columns, depth
+        self.warps, self.stages = warps, stages
         self.method = "split_k" if rows <= 32 else "tiled"
         self.name = f"cuda_int8_{rows}x{columns}x{depth}_{self.method}"
 
@@ -81,23 +77,17 @@ class Tiling(Kernel):
         if found.generation < 80:
             return "needs compute capability 8.0"
         needed = self.stages * (self.rows + self.columns) * self.depth
-        return (
-            f"needs {needed} bytes of shared memory" if needed + 1024 > found.shared_bytes else None
-        )
+        fits = needed + 1024 <= found.shared_bytes
+        return None if fits else f"needs {needed} bytes of shared memory"
 
     def tiles(self, problem: Problem) -> int:
         return problem.batch * -(-problem.m // self.rows) * -(-problem.n // self.columns)
 
     def split_depth(self, problem: Problem) -> int:
         """K is split until every processor has two blocks, so that few rows can fill the bus."""
-        wanted = (
-            2 * card(problem.device).processors // max(self.tiles(problem), 1)
-            if self.method == "split_k"
-            else 1
-        )
-        return aligned(
-            min(max(-(-problem.k // max(wanted, 1)), _LEAST_SPLIT), _EXACT_DEPTH), self.depth
-        )
+        blocks = 2 * card(problem.device).processors * (self.method == "split_k")
+        wanted = max(blocks // max(self.tiles(problem), 1), 1)
+        return aligned(min(max(-(-problem.k // wanted), _LEAST_SPLIT), _EXACT_DEPTH), self.depth)
 
     def splits(self, problem: Problem) -> int:
         return max(-(-problem.k // self.split_depth(problem)), 1)
@@ -108,10 +98,8 @@ class Tiling(Kernel):
         splits = self.splits(problem)
         waves = math.ceil(self.tiles(problem) * splits / card(problem.device).processors)
         multiplying = self.rows * self.columns / (8192 if self.rows >= 64 else 4096)
-        step = max(
-            multiplying,
-            (min(self.rows, problem.m) + self.columns) / (64 if problem.m > self.rows else 24),
-        )
+        loading = (min(self.rows, problem.m) + self.columns) / (64 if problem.m > self.rows else 24)
+        step = max(multiplying, loading)
         launches = 4000 + 2000 * (splits > 1)
         return launches + waves * (problem.k / splits * step + self.rows * self.columns / 8)
 
@@ -121,15 +109,8 @@ class Tiling(Kernel):
         for lines, prepared in zip((problem.m, problem.n), prepares(problem), strict=True):
             sizes += [prepared * problem.batch * lines * x for x in (aligned(problem.k), 8)]
         splits = self.splits(problem)
-        partials = (
-            (splits > 1)
-            * splits
-            * problem.batch
-            * problem.m
-            * problem.n
-            * problem.sum_type.itemsize
-        )
-        return [aligned(size, 128) for size in (*sizes, partials)]
+        result = problem.batch * problem.m * problem.n * problem.sums.itemsize
+        return [aligned(size, 128) for size in (*sizes, (splits > 1) * splits * result)]
 
     def workspace(self, problem: Problem) -> int:
         needed = sum(self.buffers(problem))

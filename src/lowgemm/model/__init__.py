@@ -1,1 +1,1 @@
-"""Plain values that every other layer shares. Nothing here imports the rest of lowgemm."""
+"""Plain descriptions of arrays, problems, stages and kernels. Nothing here multiplies."""

@@ -1,10 +1,11 @@
 """Telling GPU arrays from others, without importing the libraries that make them."""
 
+import sys
 from typing import Any
 
 
 def is_cupy(array: Any) -> bool:
-    return type(array).__module__.partition(".")[0] == "cupy"
+    return "cupy" in sys.modules and type(array).__module__.partition(".")[0] == "cupy"
 
 
 def on_gpu(array: Any) -> bool:

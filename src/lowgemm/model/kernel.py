@@ -7,7 +7,8 @@ import math
 
 import numpy.typing as npt
 
-from lowgemm.model.problem import Array, Problem
+from lowgemm.model.formats import Array
+from lowgemm.model.problem import Problem
 
 
 class Attribute(enum.Flag):
@@ -37,6 +38,10 @@ class Kernel:
     def refusal(self, problem: Problem) -> str | None:
         """Why this kernel cannot compute the problem, or None if it can."""
         return None
+
+    def suits_types(self, problem: Problem) -> bool:
+        """Whether it is for such operands at all, and so worth a line in a plan's report."""
+        return True
 
     def recommends(self, problem: Problem) -> bool:
         return True

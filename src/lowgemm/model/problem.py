@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 import bisect
-import enum
+import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-
-if TYPE_CHECKING:
-    from lowgemm.model.numbers import Range
-
-Array: TypeAlias = npt.NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
-
-MAX_DIMENSIONS = 32
-BFLOAT16: DType = np.dtype(np.uint16)  # NumPy has no such type, so its bits travel as this
+from lowgemm.model.arguments import as_format
+from lowgemm.model.call import Call
+from lowgemm.model.epilogue import ADD_OUT, STORE, STRIDED, Operation, Source
+from lowgemm.model.formats import F32, I8, I32, I64, Format
+from lowgemm.model.geometry import Geometry, Layout, Shape, Shaped, Slot, Step
+from lowgemm.model.packed import PackedMatrix
+from lowgemm.model.ranges import Range, Ranges, factor_format
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
 # a whole class of shapes. They lie closest where the best method changes. The last class is open,
 # except for K, whose classes go on doubling: it decides how wide the sums must be.
 SIZE_CLASSES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 40, 48, 64, 96, *(128 << n for n in range(8)))
+
+# A transposed problem finds each operand, and its zero point, in the other's slot.
+TRANSPOSED_SLOTS = ((Slot.A, Slot.B), (Slot.A_ZERO, Slot.B_ZERO))
 
 
 def size_class(size: int) -> int:
@@ -31,56 +30,6 @@ def size_class(size: int) -> int:
 
 def rounded_depth(k: int) -> int:
     return SIZE_CLASSES[size_class(k)] if k <= SIZE_CLASSES[-1] else 1 << (k - 1).bit_length()
-
-
-class Step(enum.IntEnum):
-    """How an array's address moves along one axis."""
-
-    NONE = 0  # a parameter with one value for the whole axis
-    UNIT = 1
-    STRIDED = 2
-    SHORTER = 3  # in an operand that is strided both ways, the axis with the shorter stride
-
-
-class Layout(NamedTuple):
-    """The type and storage order of one array's last two axes."""
-
-    dtype: DType
-    down: Step  # from one row to the next
-    across: Step  # from one column to the next
-
-    def transposed(self) -> Layout:
-        return Layout(self.dtype, self.across, self.down)
-
-
-class StageKind(NamedTuple):
-    """The part of an output stage that shapes its code."""
-
-    name: str
-    dtype: DType | None  # None for that of the product
-    variant: str | None  # such as its rounding or activation
-    parameters: tuple[str, ...]
-
-
-class Check(NamedTuple):
-    """Makes a problem an overflow check. See `estimates.py`."""
-
-    fits: DType
-    sum_type: DType  # of the estimates; a float stands for a product of magnitudes
-    shifts: tuple[int, int] = (0, 0)  # the low bits that a and b lose
-    bits: int = 0  # in which a doubtful element is summed again; 0 to give up at the first
-    stores: bool = False  # whether the result is stored too
-
-
-class PackedOperand:
-    """A right operand in a kernel's own layout.
-
-    `_panels` has its shape, type and batch strides, and points at its storage. Its last stride is
-    zero, unless it holds the plain values.
-    """
-
-    __slots__ = ("_panels",)
-    _panels: Array
 
 
 @dataclass(frozen=True)
@@ -94,40 +43,94 @@ class Problem:
     a: Layout
     b: Layout
     out: Layout
-    factors: tuple[DType, DType]  # the narrowest types known to hold the values of a and of b
+    factors: tuple[Format, Format]  # the narrowest formats known to hold the values of a and of b
+    sums: Format  # in which zero points and bias are applied; narrower results truncate it
     a_zero: Layout | None = None
     b_zero: Layout | None = None
     bias: Layout | None = None
-    stage: StageKind | None = None
-    stage_parameters: tuple[Layout, ...] = ()
+    parameters: tuple[Layout, ...] = ()  # of the output stage
+    epilogue: tuple[Operation, ...] = (STORE,)
+    source: Source = STRIDED
     packed: bool = False
-    accumulate: bool = False
     spans: tuple[Range | None, Range | None] = (None, None)  # of a and b, where under 8 bits
     symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
+    shifts: tuple[int, int] = (0, 0)  # the low bits that a and b lose, in an estimate
+    magnitudes: bool = False  # whether they lose their signs, in an estimate
     device: str = "cpu"
-    check: Check | None = None
+
+    @classmethod
+    def from_shapes(
+        cls, a: Shape, b: Shape, a_type: Any = "int8", b_type: Any = None, **options: Any
+    ) -> Problem:
+        """That of `matmul(a, b, **options)`, for row-major operands with any values."""
+        left = Shaped(a, as_format("a_type", a_type))
+        call = Call(left, Shaped(b, as_format("b_type", b_type or a_type)), **options)
+        return cls.of(call, Geometry.of(call.by_slot()))
+
+    @classmethod
+    def of(cls, call: Call, geometry: Geometry, mirrored: bool = False) -> Problem:
+        """`mirrored` says that b is a's transpose, with the same zero point."""
+        a, b, out, a_zero, b_zero, bias, *rest = map(geometry.layout, range(len(geometry.slots)))
+        assert a and b and out  # noqa: PT018
+        wide = out.format.itemsize == 8 and not call.output
+        problem = cls(
+            *(geometry.m, geometry.n, geometry.k, math.prod(geometry.batch), a, b, out),
+            factors=(a.format if call.source == STRIDED else I8, b.format),
+            sums=F32 if call.is_float else I64 if wide else I32,
+            a_zero=a_zero,
+            b_zero=b_zero,
+            bias=bias,
+            parameters=tuple(filter(None, rest)),
+            epilogue=call.epilogue(),
+            source=call.source,
+            packed=isinstance(call.b, PackedMatrix),
+        )
+        if not problem.stores:  # then no way round is worse for it
+            return replace(problem, out=Layout(out.format, Step.UNIT, Step.UNIT))
+        uniform = not any(x and (x.down or x.across) for x in (bias, *rest))
+        return replace(problem, symmetric=mirrored and uniform and not problem.reads_out)
+
+    def with_ranges(self, ranges: Ranges) -> Problem:
+        """With what the values of integer operands allow."""
+        kept = self.out.format.itemsize if self.is_plain else I32.itemsize
+        a = factor_format(self.a.format, ranges.a, kept, prefer_unsigned=True)
+        b = factor_format(self.b.format, ranges.b, 8 if self.packed else kept)
+        a_span, b_span = (x if Range(-64, 63).holds(x) else None for x in ranges[:2])
+        return replace(self, factors=(a, b), spans=(a_span, b_span))
 
     @property
-    def sum_type(self) -> DType:
-        """The type in which zero points and bias are applied. Narrower results truncate it."""
-        if self.check:
-            return self.check.sum_type
-        if self.a.dtype.kind == "f":
-            return np.dtype(np.float32)
-        wide = self.stage is None and self.out.dtype.itemsize == 8
-        return np.dtype(np.int64 if wide else np.int32)
+    def layouts(self) -> tuple[Layout | None, ...]:
+        """By `Slot`."""
+        return self.a, self.b, self.out, self.a_zero, self.b_zero, self.bias, *self.parameters
 
     @property
     def stores(self) -> bool:
-        """Whether there is a matrix of results, which a search does not have."""
-        if self.check:
-            return self.check.stores
-        return self.stage is None or self.stage.name != "top"
+        """Whether there is a matrix of results, which a search and a check do not have."""
+        return self.epilogue[-1] == STORE
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the results are the sums, with no output stage."""
+        return self.stores and not self.parameters
+
+    @property
+    def accumulate(self) -> bool:
+        return ADD_OUT in self.epilogue
+
+    @property
+    def reads_out(self) -> bool:
+        return any(Slot.OUT in operation.operands for operation in self.epilogue)
+
+    @property
+    def products(self) -> int:
+        return math.prod(max(size, 1) for size in (self.m, self.n, self.k, self.batch))
 
     def rounded(self) -> Problem:
         """The problem that stands for this one's size class."""
         m, n, batch = (SIZE_CLASSES[size_class(x)] for x in (self.m, self.n, self.batch))
-        return replace(self, m=m, n=n, k=rounded_depth(self.k), batch=batch)
+        sizes = (m, n, k := rounded_depth(self.k), batch)
+        same = sizes == (self.m, self.n, self.k, self.batch)
+        return self if same else replace(self, m=m, n=n, k=k, batch=batch)
 
     def transposed(self) -> Problem:
         """The same product as `b.T @ a.T`, written to `out.T`."""
@@ -140,19 +143,20 @@ class Problem:
             out=self.out.transposed(),
             factors=self.factors[::-1],
             spans=self.spans[::-1],
-            check=self.check and self.check._replace(shifts=self.check.shifts[::-1]),
+            shifts=self.shifts[::-1],
             a_zero=self.b_zero and self.b_zero.transposed(),
             b_zero=self.a_zero and self.a_zero.transposed(),
             bias=self.bias and self.bias.transposed(),
-            stage_parameters=tuple(layout.transposed() for layout in self.stage_parameters),
+            parameters=tuple(layout.transposed() for layout in self.parameters),
         )
 
     def __str__(self) -> str:
         batch = f"{self.batch} x " if self.batch != 1 else ""
-        b_order = "packed" if self.packed else _order(self.b)
+        a_order = _order(self.a) + ("" if self.source == STRIDED else f", {self.source.name}")
         return (
-            f"{batch}{self.m}x{self.k} {self.a.dtype} ({_order(self.a)}) @ "
-            f"{self.k}x{self.n} {self.b.dtype} ({b_order}) -> {self.out.dtype}"
+            f"{batch}{self.m}x{self.k} {self.a.format} ({a_order}) @ {self.k}x{self.n} "
+            f"{self.b.format.name} ({'packed' if self.packed else _order(self.b)}) "
+            f"-> {self.out.format}"
         )
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.model.arguments import as_array, count, finite_floats, integers
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.numbers import Range, as_array, count, finite_floats, integers
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
+from lowgemm.model.ranges import Range
 from lowgemm.model.stages import Frozen
 
 

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model import devices
+from lowgemm.model.arguments import as_format, integers, one_of, reals
+from lowgemm.model.epilogue import STORE, STRIDED, Operation, Source
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.numbers import as_dtype, integers, is_bfloat16, one_of, reals
-from lowgemm.model.problem import BFLOAT16, Array, DType, StageKind
+from lowgemm.model.formats import BF16, F16, F32, F64, I8, I16, I32, I64, U8, Array, DType, Format
+from lowgemm.model.geometry import Slot
+from lowgemm.model.ranges import Range
 
 ROUNDINGS = ("half_even", "half_away", "double", "single")
 ACTIVATIONS = ("relu", "relu6", "gelu", "gelu_tanh", "silu")
 
 _MAX_EXPONENT = 31
-_FLOATS = (np.float32, np.float16)
+_new_keys = itertools.count(1)
 
 
 class Frozen:
     """An immutable value that prints and pickles as the arguments of its constructor."""
 
-    _fields: ClassVar[tuple[str, ...]]
+    _fields: ClassVar[tuple[str, ...]] = ()
 
     def _set(self, **values: Any) -> None:
         vars(self).update(values)
@@ -122,25 +128,52 @@ class Multiplier(Frozen):
         return np.asarray(np.ldexp(self.q.astype(np.float64), self.exponent - 31))
 
 
-class Stage(Frozen):
-    """`_native` is what the native entry reads: a key, and then an array for each parameter.
+@functools.lru_cache(maxsize=1024)
+def _numbered(
+    operations: tuple[Operation, ...], names: tuple[str, ...], *rest: Any
+) -> tuple[tuple[Operation, ...], int]:
+    """With slots in place of names, less any that is absent; and a key for those and the `rest`."""
+    slots = {"out": Slot.OUT} | {name: slot for slot, name in enumerate(names, Slot.PARAMETERS)}
+    found = [(x, tuple(slots[n] for n in x.operands if n in slots)) for x in operations]
+    kept = tuple(x._replace(operands=given) for x, given in found if given or not x.operands)
+    return kept, next(_new_keys)
 
-    Stages with equal keys run the same code, and are refused for the same operands.
+
+class Stage(Frozen):
+    """Operations on each sum, and the arrays that they name. The engine composes its own too.
+
+    `format` is that of the result, if the stage decides it. A `source` other than the default
+    comes with `for_source`, an array in the layout that the source reads.
     """
 
-    dtype: DType | None
-    kind: StageKind
+    format: Format | None
+    source: Source
+    for_source: Any
+    parameters: dict[str, Any]
+    # For the native entry: a key, `for_source`, and then the parameters. Stages with equal keys run
+    # the same code, and are refused for the same operands.
     _native: tuple[Any, ...]
+    _operations: tuple[Operation, ...]
 
-    def _lower(self, name: str, variant: str | None, **parameters: Array | None) -> None:
-        given = {key: values for key, values in parameters.items() if values is not None}
-        kind = StageKind(name, self.dtype, variant, tuple(given))
-        key = (*kind, "flat") if is_flat(given.get("row_scale")) else kind
-        self._set(kind=kind, _native=(key, *(_own(x, x.dtype) for x in given.values())))
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        format: Format | None = None,
+        source: Source = STRIDED,
+        for_source: Array | None = None,
+        **parameters: Any,
+    ) -> None:
+        given = {name: values for name, values in parameters.items() if values is not None}
+        checked = type(self).__name__, is_flat(given.get("row_scale"))
+        numbered, key = _numbered(tuple(operations), tuple(given), format, source, checked)
+        self._set(format=format, source=source, parameters=given, _operations=numbered)
+        self._set(for_source=for_source, _native=(key, for_source, *given.values()))
 
-    @property
-    def parameters(self) -> dict[str, Array]:
-        return dict(zip(self.kind.parameters, self._native[1:], strict=True))
+    def operations(self, on_floats: bool) -> tuple[Operation, ...]:
+        return self._operations
+
+    def result(self, on_floats: bool) -> Format | None:
+        return self.format
 
 
 class Requantize(Stage):
@@ -169,32 +202,38 @@ class Requantize(Stage):
         rounding: str = "half_even",
         clamp: tuple[int, int] | None = None,
     ) -> None:
-        self._set(
-            scale=scale
-            if isinstance(scale, Multiplier)
-            else _own(reals("scale", scale), np.float64),
-            zero=_int32("zero", zero),
-            dtype=as_dtype("Requantize's dtype", dtype, (np.int8, np.uint8, np.int16)),
-            rounding=one_of("rounding", rounding, ROUNDINGS),
-            clamp=None if clamp is None else _bounds(clamp),
-        )
+        format = as_format("Requantize's dtype", dtype, (I8, U8, I16))
+        if not isinstance(scale, Multiplier):
+            scale = _own(reals("scale", scale), np.float64)
+        self._set(scale=scale, zero=_int32("zero", zero), dtype=format.dtype)
+        self._set(rounding=one_of("rounding", rounding, ROUNDINGS))
+        self._set(clamp=None if clamp is None else _bounds(clamp))
+
         # Kernels clamp before they add `zero`, and round small values in cheaper ways.
-        small = bool((abs(self.zero.astype(np.int64)) < 2**21).all())
-        exponent, bound_type = None, "f8"
+        whole = I32 if Range.of_values(self.zero).magnitude < 2**21 else I64
         if rounding in ("double", "single"):
             fixed = scale if isinstance(scale, Multiplier) else Multiplier.from_scale(scale)
-            factor, exponent, bound_type = fixed.q, fixed.exponent, "i8"
+            factors, bounds = {"scale": fixed.q, "exponent": fixed.exponent}, I64
+            scaling = [Operation("fixed_point", (*factors, "low", "high"), rounding)]
         else:
-            factor = self.scale.value if isinstance(self.scale, Multiplier) else self.scale
-        if rounding == "half_even":
-            factor, bound_type = _float32("scale", factor), "f4" if small else "f8"
-        info = np.iinfo(self.dtype)
-        bounds = (min(max(x, info.min), info.max) for x in self.clamp or (info.min, info.max))
-        low, high = (np.asarray(x - self.zero.astype(np.int64), bound_type) for x in bounds)
-        zero = self.zero.astype(np.int32 if small else np.int64)
-        self._lower(
-            "requantize", rounding, scale=factor, exponent=exponent, zero=zero, low=low, high=high
-        )
+            real = scale.value if isinstance(scale, Multiplier) else scale
+            even = rounding == "half_even"
+            factors = {"scale": _float32("scale", real) if even else _own(real, np.float64)}
+            bounds = F32 if even and whole == I32 else F64
+            scaling = [
+                Operation("convert", option=F32 if even else F64),
+                Operation("multiply", ("scale",)),
+                Operation("convert", option=bounds),
+                Operation("clamp", ("low", "high")),
+                Operation("round_even") if even else Operation("round_away", option=whole),
+            ]
+        room = Range.of_format(format)
+        ends = (min(max(x, room.low), room.high) for x in self.clamp or room)
+        low, high = (_own(x - self.zero.astype(np.int64), bounds.dtype) for x in ends)
+        # Narrowing first leaves fewer vectors to add to, and the sum wraps into range.
+        adding = [Operation("convert", option=format), Operation("add", ("zero",)), STORE]
+        arrays: dict[str, Any] = {**factors, "zero": self.zero, "low": low, "high": high}
+        super().__init__(scaling + adding, format, **arrays)
 
 
 def _bounds(clamp: tuple[int, int]) -> tuple[int, int]:
@@ -218,7 +257,7 @@ class Dequantize(Stage):
     row_scale: Array | None
     bias: Array | None
     activation: str | None
-    dtype: DType
+    dtype: DType | str
 
     @standard_floats()
     def __init__(
@@ -230,21 +269,20 @@ class Dequantize(Stage):
         activation: str | None = None,
         dtype: npt.DTypeLike = np.float32,
     ) -> None:
+        format = as_format("Dequantize's dtype", dtype, (F32, F16, BF16))
         optional = {"row_scale": row_scale, "bias": bias}
-        arrays = {"scale": _scales("scale", scale)} | {
+        arrays: dict[str, Any] = {"scale": _scales("scale", scale)} | {
             name: None if x is None else _scales(name, x) for name, x in optional.items()
         }
-        self._set(
-            **arrays,
-            activation=one_of("activation", activation, (None, *ACTIVATIONS)),
-            dtype=BFLOAT16
-            if is_bfloat16(dtype)
-            else as_dtype("Dequantize's dtype", dtype, _FLOATS),
-        )
-        self._lower("dequantize", activation, **arrays)
+        self._set(**arrays, activation=one_of("activation", activation, (None, *ACTIVATIONS)))
+        self._set(dtype=format.dtype if format.in_numpy else format.name)
+        scaling = [Operation("convert", option=F32), Operation("multiply", ("row_scale", "scale"))]
+        adding = Operation("add", ("bias",))
+        super().__init__([*scaling, adding, *activating(activation), STORE], format, **arrays)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | ({"dtype": "bfloat16"} if self.dtype == BFLOAT16 else {})
+
+def activating(name: str | None) -> list[Operation]:
+    return [Operation("activation", option=name)] if name else []
 
 
 class Blend(Stage):
@@ -269,6 +307,17 @@ class Blend(Stage):
             if factor.ndim:
                 raise ValueError(f"{name} must be one number, got shape {factor.shape}")
             _float32(name, factor)
-        shift = reals("offset", offset)
-        self._set(**{name: float(x) for name, x in factors.items()}, offset=_own(shift, np.float64))
-        self._lower("blend", "with_beta" if self.beta else None, **factors, offset=shift)
+        shift = _own(reals("offset", offset), np.float64)
+        self._set(**{name: float(x) for name, x in factors.items()}, offset=shift)
+        terms = [("out", "beta")] * bool(self.beta) + [("offset",)]
+        blending = [Operation("multiply", ("alpha",)), *(Operation("add", x) for x in terms)]
+        arrays: dict[str, Any] = {name: _own(x, np.float64) for name, x in factors.items()}
+        super().__init__(blending, **arrays, offset=shift)
+
+    def operations(self, on_floats: bool) -> tuple[Operation, ...]:
+        if on_floats:
+            return (*self._operations, STORE)
+        return (Operation("convert", option=F64), *self._operations, Operation("saturate"), STORE)
+
+    def result(self, on_floats: bool) -> Format | None:
+        return None if on_floats else I32

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lowgemm.model.problem import Array
+from lowgemm.model.formats import Array
 from lowgemm.model.stages import ACTIVATIONS
 
 FORMAT_VERSION = 2  # version 1 has no `centred`: all its outputs add x @ mean
@@ -44,13 +44,8 @@ class Weights:
     group_zero: Array | None = None  # (out, groups), uint8
 
     def state(self) -> dict[str, Array]:
-        header = (
-            self.codes.shape[1],
-            self.bits,
-            self.group,
-            self.rotated,
-            NUMBERED_ACTIVATIONS.index(self.activation),
-        )
+        activation = NUMBERED_ACTIVATIONS.index(self.activation)
+        header = (self.codes.shape[1], self.bits, self.group, self.rotated, activation)
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         if self.bits == 4:  # even columns in the low nibbles
             even = np.pad(self.codes, ((0, 0), (0, self.codes.shape[1] % 2)))
@@ -73,12 +68,12 @@ class Weights:
                 raise ValueError(f"the layer's {name} is damaged: it is not finite")
             return found.astype(found.dtype.name)
 
-        rows, groups = np.size(state.get("scale", ())), {}
+        rows = np.size(state.get("scale", ()))
+        groups: dict[str, Any] = {}
         codes = array("codes", (rows, -(-depth * bits // 8)), "uint8" if group else "int8")
         if bits == 4:
-            codes = np.stack([codes & 15, codes >> 4], -1).reshape(rows, 2 * codes.shape[1])[
-                :, :depth
-            ]
+            both = np.stack([codes & 15, codes >> 4], -1)
+            codes = both.reshape(rows, 2 * codes.shape[1])[:, :depth]
         if group:
             shape = (rows, -(-depth // group))
             groups["group_scale"] = array("group_scale", shape, "float16", "float32")
@@ -86,19 +81,8 @@ class Weights:
         scale, bias = (array(name, (rows,), "float32") for name in ("scale", "bias"))
         balance, mean = (array(name, (depth,), "float32") for name in ("balance", "mean"))
         centred = np.ones(rows, bool) if version == 1 else array("centred", (rows,), "bool")
-        return cls(
-            codes,
-            scale,
-            bias,
-            balance,
-            mean,
-            centred,
-            bool(rotated),
-            NUMBERED_ACTIVATIONS[activation],
-            bits,
-            group,
-            **groups,
-        )
+        form = (bool(rotated), NUMBERED_ACTIVATIONS[activation], bits, group)
+        return cls(codes, scale, bias, balance, mean, centred, *form, **groups)
 
     def steps(self) -> Array:
         """W without `scale`, in float32."""
@@ -175,8 +159,7 @@ def hadamard(rows: Array) -> Array:
     columns = np.array(rows.T, order="C")  # so that each butterfly works on long runs
     for distance in (1 << bit for bit in range(6)):
         pairs = len(columns) // (2 * distance)
-        low, high = (
-            columns[: pairs * 2 * distance].reshape(pairs, 2, distance, len(rows)).swapaxes(0, 1)
-        )
+        paired = columns[: pairs * 2 * distance].reshape(pairs, 2, distance, len(rows))
+        low, high = paired.swapaxes(0, 1)
         low[...], high[...] = low + high, low - high
     return columns.T

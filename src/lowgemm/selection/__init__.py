@@ -1,1 +1,1 @@
-"""Which kernel runs a problem: the registry and the one selection rule."""
+"""The one rule by which kernels are chosen."""

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lowgemm.model.arguments import count
 from lowgemm.model.errors import NoKernelError
 from lowgemm.model.kernel import Attribute, Kernel
-from lowgemm.model.numbers import count
 from lowgemm.model.problem import Problem
 
 
@@ -90,6 +90,10 @@ def judge(kernels: Iterable[Kernel], problem: Problem, select: Select) -> tuple[
         return Candidate(kernel, True, select.objection(kernel, problem), kernel.cost(problem))
 
     return tuple(map(standing, kernels))
+
+
+# Built-in kernels never change their minds, and there are many.
+judge_built_in = functools.lru_cache(maxsize=256)(judge)
 
 
 def best(candidates: Sequence[Candidate]) -> Candidate | None:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from lowgemm.api.linear import Linear
 from lowgemm.torch import operators
 from lowgemm.torch.stand_in import StandIn
-from lowgemm.torch.threads import team_of
+from lowgemm.torch.threads import context_for
 
 _PROBE_ROWS = 32  # an output's error is then measured to about an eighth of itself
 
@@ -80,7 +80,7 @@ class QuantizedLinear(nn.Module):
         ):
             result = operators.linear(x, self._memory, self.out_features)
         else:
-            result = self.layer.run(x, team_of(torch.get_num_threads()))
+            result = self.layer.run(x, context_for(torch.get_num_threads()))
         if torch._C._is_any_autocast_enabled():  # far quicker than asking about x's device
             return _autocast(result)
         return result
@@ -93,7 +93,7 @@ class QuantizedLinear(nn.Module):
         """
         rows = np.random.default_rng(0).standard_normal((_PROBE_ROWS, self.in_features), np.float32)
         probe, weight = torch.from_numpy(rows), weight.detach().float().cpu()
-        actual = self.layer.run(probe, team_of(torch.get_num_threads()), bare=True)
+        actual = self.layer.run(probe, context_for(torch.get_num_threads()), bare=True)
         errors = (actual - probe @ weight.T).double().square().mean(0).sqrt()
         sizes = torch.from_numpy(np.sqrt(np.einsum("ij,ij->i", weight, weight, dtype=np.float64)))
         self.error = float((errors.norm() / sizes.norm()).nan_to_num())
@@ -139,7 +139,7 @@ class QuantizedLinear(nn.Module):
             super().__setattr__(name, value)
 
     def _hold(self, layer: Linear) -> None:
-        vars(self).update(_memory=torch.from_numpy(layer.as_bytes()), layer=layer)
+        vars(self).update(_memory=operators.memory_of(layer), layer=layer)
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def _set_weight(self, value: Tensor) -> None:

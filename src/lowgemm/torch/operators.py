@@ -13,17 +13,24 @@ import torch
 from torch import Tensor
 
 from lowgemm.api.linear import Linear
-from lowgemm.torch.threads import team_of
+from lowgemm.torch.threads import context_for
 
 # Layers that could not run from a graph's own bytes, by the fingerprint of those bytes.
 _copies: dict[bytes, Linear] = {}
+# Likewise the layers of modules, which spare a graph from making a layer on every call.
+_alive: weakref.WeakValueDictionary[bytes, Linear] = weakref.WeakValueDictionary()
+
+
+def memory_of(layer: Linear) -> Tensor:
+    _alive[Linear.fingerprint(layer.as_bytes())] = layer
+    return torch.from_numpy(layer.as_bytes())
 
 
 def _layer_in(memory: Tensor, for_gpu: bool = False) -> Linear:
     """On a GPU, or on a CPU that packs weights another way, it is a copy that is made once."""
     data = memory.numpy(force=True)
     fingerprint = Linear.fingerprint(data)
-    if (layer := _copies.get(fingerprint)) is None:
+    if (layer := _copies.get(fingerprint) or _alive.get(fingerprint)) is None:
         layer = Linear.from_bytes(data.copy() if for_gpu else data)
         if layer.as_bytes() is not data:
             _copies[fingerprint] = layer
@@ -36,7 +43,7 @@ def linear(x: Tensor, memory: Tensor, out_features: int) -> Tensor:
     layer = _layer_in(memory, x.is_cuda)
     if layer.out_features != out_features:  # compiled code would read past the result
         raise ValueError(f"the graph expects {out_features} outputs, but its layer is {layer}")
-    result: Tensor = layer.run(x.detach(), team_of(torch.get_num_threads()))
+    result: Tensor = layer.run(x.detach(), context_for(torch.get_num_threads()))
     return result
 
 

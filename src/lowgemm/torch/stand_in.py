@@ -6,7 +6,7 @@ and all views of them, have no memory of their own and refuse writes.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,10 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowgemm.torch.operators import floats_of
-from lowgemm.torch.threads import team_of
-
-if TYPE_CHECKING:
-    from lowgemm.torch.module import QuantizedLinear
+from lowgemm.torch.threads import context_for
 
 aten = torch.ops.aten
 
@@ -107,13 +104,13 @@ class ReadOnly(Tensor):
 
 
 class StandIn(ReadOnly):
-    """A whole "weight" or "bias", as it was when it was read.
+    """A `QuantizedLinear`'s whole "weight" or "bias", as it was when it was read.
 
     Multiplying by the weight, as `nn.MultiheadAttention` does, runs the quantized kernel. Any other
     use gets a dequantized copy, made for the occasion.
     """
 
-    def __new__(cls, module: QuantizedLinear, part: str, transposed: bool) -> StandIn:
+    def __new__(cls, module: Any, part: str, transposed: bool) -> StandIn:
         shape, like = module.shape_of(part), module._like
         strides = (shape[1], 1) if part == "weight" else (1,)
         order = -1 if transposed else 1
@@ -122,7 +119,7 @@ class StandIn(ReadOnly):
         )
         return self
 
-    def __init__(self, module: QuantizedLinear, part: str, transposed: bool) -> None:
+    def __init__(self, module: Any, part: str, transposed: bool) -> None:
         self.module, self.part, self.transposed = module, part, transposed
         self.layer, self.like = module.layer, module._like
 
@@ -155,7 +152,7 @@ def _without_floats(func: Any, args: Any, kwargs: Any) -> Tensor | None:
     plain_rows = type(x) in (Tensor, torch.nn.Parameter)
     if kwargs or not (is_weight and weight.transposed == transposed and plain_rows):
         return None
-    result: Tensor = weight.layer.run(x.detach(), team_of(torch.get_num_threads()), bare=True)
+    result: Tensor = weight.layer.run(x.detach(), context_for(torch.get_num_threads()), bare=True)
     if bias is not None:
         result.add_(bias.dense() if isinstance(bias, ReadOnly) else bias)
     return result

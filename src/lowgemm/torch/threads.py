@@ -7,14 +7,15 @@ import functools
 
 import torch
 
-from lowgemm.api.linear import Team
+from lowgemm.model.call import Context
 
 
 @functools.cache
-def team_of(threads: int) -> Team:
+def context_for(threads: int) -> Context:
     """PyTorch's OpenMP workers spin between its operators, and would starve a second pool.
 
     Where it has no such runtime, lowgemm's own workers stand in, in the same number.
     """
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return Team(threads, ctypes.cast(start, ctypes.c_void_p).value or 0 if start else 0)
+    team = ctypes.cast(start, ctypes.c_void_p).value or 0 if start else 0
+    return Context({}, max_threads=threads, team=team)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowgemm.cpu import regroup
-from lowgemm.model.problem import Array
+from lowgemm.api.adapters import regroup
+from lowgemm.model.formats import Array
 
 
 class Format(NamedTuple):

@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import lowgemm as lg
-from lowgemm.api.call import Call
-from lowgemm.api.execute import as_workspace, dispatch
-from lowgemm.api.run import Context
+from lowgemm.api import adapters
 from lowgemm.compat.buffers import flag, remembered, typed
 from lowgemm.compat.megdnn.formats import FORMATS
+from lowgemm.model.arguments import as_array, one_of
+from lowgemm.model.call import Call
 from lowgemm.model.float_mode import standard_floats
+from lowgemm.model.formats import Array, DType
 from lowgemm.model.kernel import Attribute, Kernel
-from lowgemm.model.numbers import as_array, one_of
-from lowgemm.model.problem import Array, DType
-from lowgemm.selection import registry
 
 
 class AlgoDataType(enum.Enum):
@@ -55,10 +53,8 @@ class MatrixMul:
         format: str = "DEFAULT",
         compute_mode: str = "DEFAULT",
     ) -> None:
-        self.transpose_a, self.transpose_b = (
-            flag("transpose_a", transpose_a),
-            flag("transpose_b", transpose_b),
-        )
+        self.transpose_a = flag("transpose_a", transpose_a)
+        self.transpose_b = flag("transpose_b", transpose_b)
         self.format = one_of("format", format, tuple(FORMATS))
         self.compute_mode = one_of("compute_mode", compute_mode, ("DEFAULT", "FLOAT32"))
         self.execution_policy: ExecutionPolicy | Kernel | str | None = ExecutionPolicy()
@@ -78,9 +74,8 @@ class MatrixMul:
         if self.compute_mode == "FLOAT32" and a.dtype != np.float16:
             raise TypeError(f"compute_mode FLOAT32 is for float16, but a has type {a.dtype}")
         scale = None if a.scale is None else float(np.float32(a.scale) * np.float32(b.scale))
-        deduced = TensorLayout(
-            self._shape(a.shape, b.shape), given.dtype if given else results[0], scale
-        )
+        shape = self._shape(a.shape, b.shape)
+        deduced = TensorLayout(shape, given.dtype if given else results[0], scale)
         if given and given.shape != deduced.shape:
             raise ValueError(f"c must have shape {deduced.shape}, got {given.shape}")
         if given and given.scale is not None and np.float32(given.scale) != scale:
@@ -93,16 +88,11 @@ class MatrixMul:
         pack = FORMATS[self.format].pack
         block = (pack,) * (pack > 1)
         if len(a) < 2 or len(b) < 2 or a[2:] != block * 2 or b[2:] != block:
-            wanted = (
-                f"(M/{pack}, K/{pack}, {pack}, {pack}) and (K/{pack}, N, {pack})"
-                if block
-                else "matrices"
-            )
+            blocked = f"(M/{pack}, K/{pack}, {pack}, {pack}) and (K/{pack}, N, {pack})"
+            wanted = blocked if block else "matrices"
             raise ValueError(f"in {self.format}, a and b must be {wanted}, got {a} and {b}")
-        (m, k), (depth, n) = (
-            a[1::-1] if self.transpose_a else a[:2],
-            b[1::-1] if self.transpose_b else b[:2],
-        )
+        m, k = a[1::-1] if self.transpose_a else a[:2]
+        depth, n = b[1::-1] if self.transpose_b else b[:2]
         if k != depth:
             raise ValueError(
                 f"a of shape {a} has K = {k * pack}, but b of shape {b} has K = {depth * pack}"
@@ -112,15 +102,12 @@ class MatrixMul:
     def exec(self, a: Any, b: Any, c: Any = None, workspace: Any = None) -> Any:
         """Overwrite and return `c`, which is made if it is not given."""
         layout, blocked = self.deduce_layout(a, b, c), FORMATS[self.format]
-        out = (
-            None
-            if c is None
-            else typed("c", _values("c", c, writes=True), layout.dtype, writes=True)
-        )
+        out = c if c is None else typed("c", _values("c", c, True), layout.dtype, writes=True)
         call = self._call(a, b, layout, out, self._forced())
-        result = dispatch(
-            call, Context(registry.launches, None if workspace is None else as_workspace(workspace))
-        )
+        context = adapters.CONTEXT
+        if workspace is not None:
+            context = context._replace(workspace=adapters.as_workspace(workspace))
+        result = adapters.run(context, *call)
         if blocked.pack > 1:
             plain, result = result, np.empty(layout.shape, layout.dtype) if out is None else out
             blocked.store_c(plain, result)
@@ -129,7 +116,7 @@ class MatrixMul:
         return result if c is None else c
 
     def _call(
-        self, a: Any, b: Any, layout: TensorLayout, out: Array | None, choice: registry.Choice
+        self, a: Any, b: Any, layout: TensorLayout, out: Array | None, choice: adapters.Choice
     ) -> Call:
         blocked = FORMATS[self.format]
         a_zero, b_zero = [x.zero.item() if isinstance(x, lg.Quantized) else 0 for x in (a, b)]
@@ -144,17 +131,13 @@ class MatrixMul:
             kernel=choice,
         )
 
-    def _plan(self, a: Any, b: Any, c: Any, choice: registry.Choice) -> lg.Plan:
-        call = self._call(
-            a, b, self.deduce_layout(a, b, c), None if c is None else _values("c", c), choice
-        )
-        return lg.plan(**call._asdict())
+    def _plan(self, a: Any, b: Any, c: Any, choice: adapters.Choice) -> lg.Plan:
+        layout, out = self.deduce_layout(a, b, c), None if c is None else _values("c", c)
+        return lg.plan(**self._call(a, b, layout, out, choice)._asdict())
 
     def _forced(self) -> Kernel | None:
         algo: Any = getattr(self.execution_policy, "algo", self.execution_policy)
-        return (
-            algo if algo is None or isinstance(algo, Kernel) else self.get_algorithm_from_desc(algo)
-        )
+        return algo if isinstance(algo, Kernel) else self.get_algorithm_from_desc(algo)
 
     def get_all_algorithms(self, a: Any, b: Any, c: Any = None) -> list[Kernel]:
         """Every usable one, GEMVs first."""
@@ -166,9 +149,8 @@ class MatrixMul:
         """Those that serve a class of types. Each serves every format."""
         one_of("format", format or self.format, tuple(FORMATS))
         if not isinstance(data_type, AlgoDataType):
-            data_type = AlgoDataType[
-                one_of("data_type", data_type, tuple(AlgoDataType.__members__))
-            ]
+            names = tuple(AlgoDataType.__members__)
+            data_type = AlgoDataType[one_of("data_type", data_type, names)]
         operand, result = (TensorLayout((1, 1), np.dtype(name)) for name in data_type.value)
         return MatrixMul().get_all_algorithms(operand, operand, result)
 
@@ -193,9 +175,7 @@ class MatrixMul:
     @staticmethod
     def get_algorithm_from_desc(desc: str | None) -> Kernel | None:
         """An algorithm's descriptor is its name. An empty one stands for no algorithm."""
-        found = (
-            next((kernel for kernel in lg.kernels() if kernel.name == desc), None) if desc else None
-        )
+        found = next((kernel for kernel in lg.kernels() if kernel.name == desc), None)
         if desc and not found:
             raise lg.NoKernelError(f"no kernel on this machine is named {desc!r}")
         return found

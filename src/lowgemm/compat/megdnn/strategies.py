@@ -13,11 +13,11 @@ import numpy as np
 import numpy.typing as npt
 
 import lowgemm as lg
+from lowgemm.api.adapters import regroup
 from lowgemm.compat.buffers import Matrix, flag, flat
 from lowgemm.compat.megdnn.formats import FORMATS
-from lowgemm.cpu import regroup
-from lowgemm.model.numbers import count
-from lowgemm.model.problem import Array
+from lowgemm.model.arguments import count
+from lowgemm.model.formats import Array
 
 _A_WIDTH, _B_WIDTH, _GROUP = 8, 12, 4
 _MK4 = FORMATS["MK4_DOT"]
@@ -32,18 +32,15 @@ def _runs(panels: Array, lines: Array, width: int, count: int) -> Iterator[tuple
     depth, wide = lines.shape[1], count // width * width
     for start, stop, each in ((0, wide, width), (wide, len(lines), _GROUP)):
         number = (stop - start) // each
-        blocks = panels[start * depth : stop * depth].reshape(
-            number, depth // _GROUP, 1, each, _GROUP
-        )
+        shape = (number, depth // _GROUP, 1, each, _GROUP)
+        blocks = panels[start * depth : stop * depth].reshape(shape)
         yield blocks, lines[start:stop].reshape(number, each, depth)
 
 
 def _pack(out: Array, lines: Array, width: int) -> None:
     shape = (_padded(len(lines)), _padded(lines.shape[1]))
-    panels, padded = (
-        flat("out", out, np.int8, shape[0] * shape[1], writes=True),
-        np.zeros(shape, np.int8),
-    )
+    panels = flat("out", out, np.int8, shape[0] * shape[1], writes=True)
+    padded = np.zeros(shape, np.int8)
     padded[: len(lines), : lines.shape[1]] = lines
     for blocks, rows in _runs(panels, padded, width, len(lines)):
         regroup.merge(rows, blocks)
@@ -81,9 +78,8 @@ class GemmS8_8x12:
     ) -> None:
         """Pack rows y0..ymax and depths k0..kmax."""
         y0, ymax, k0, kmax = _ranges(y0=y0, ymax=ymax, k0=k0, kmax=kmax)
-        _pack(
-            out, self._a(source, ldin, ymax, kmax, flag("transpose", transpose))[y0:, k0:], _A_WIDTH
-        )
+        a = self._a(source, ldin, ymax, kmax, flag("transpose", transpose))
+        _pack(out, a[y0:, k0:], _A_WIDTH)
 
     def pack_b(
         self,
@@ -98,11 +94,8 @@ class GemmS8_8x12:
     ) -> None:
         """Pack columns x0..xmax and depths k0..kmax."""
         x0, xmax, k0, kmax = _ranges(x0=x0, xmax=xmax, k0=k0, kmax=kmax)
-        _pack(
-            out,
-            self._b(source, ldin, kmax, xmax, flag("transpose", transpose))[k0:, x0:].T,
-            _B_WIDTH,
-        )
+        b = self._b(source, ldin, kmax, xmax, flag("transpose", transpose))
+        _pack(out, b[k0:, x0:].T, _B_WIDTH)
 
     def kern(
         self,
@@ -128,10 +121,8 @@ class GemmS8_8x12:
     _b = _a
 
     def _multiply(self, a: Array, b: Array, c: Array, ldc: int, accumulate: bool) -> None:
-        out = Matrix.of(
-            "c", np.int32, (len(a), b.shape[1]), ldc, row_major=True, writes=True
-        ).inside(c)
-        lg.matmul(a, b, out=out, accumulate=accumulate)
+        out = Matrix.of("c", np.int32, (len(a), b.shape[1]), ldc, row_major=True, writes=True)
+        lg.matmul(a, b, out=out.inside(c), accumulate=accumulate)
 
 
 def _blocks(name: str, size: int) -> int:
@@ -149,27 +140,21 @@ class GemmMk4S8_8x12(GemmS8_8x12):
         if transpose:
             raise ValueError("the MK4_DOT strategy takes no transposes")
         length = int(np.prod(shape[1:]))
-        return (
-            Matrix.of("in", np.int8, (shape[0], length), ldin, row_major=True)
-            .inside(source)
-            .reshape(shape)
-        )
+        stored = Matrix.of("in", np.int8, (shape[0], length), ldin, row_major=True)
+        return stored.inside(source).reshape(shape)
 
     def _a(self, source: npt.ArrayLike, ldin: int, m: int, k: int, transpose: bool) -> Array:
         shape = (_blocks("M", m), _blocks("K", k), _GROUP, _GROUP)
         return _MK4.plain_a(self._stored(source, ldin, shape, transpose), False)
 
     def _b(self, source: npt.ArrayLike, ldin: int, k: int, n: int, transpose: bool) -> Array:  # type: ignore[override]
-        return _MK4.plain_b(
-            self._stored(source, ldin, (_blocks("K", k), n, _GROUP), transpose), False
-        )
+        shape = (_blocks("K", k), n, _GROUP)
+        return _MK4.plain_b(self._stored(source, ldin, shape, transpose), False)
 
     def _multiply(self, a: Array, b: Array, c: Array, ldc: int, accumulate: bool) -> None:
         _blocks("K", len(b))
         rows, n = _blocks("M", len(a)), b.shape[1]
-        stored = Matrix.of(
-            "c", np.int32, (rows, _GROUP * n), ldc, row_major=True, writes=True
-        ).inside(c)
-        blocked = stored.reshape(rows, n, _GROUP)
+        stored = Matrix.of("c", np.int32, (rows, _GROUP * n), ldc, row_major=True, writes=True)
+        blocked = stored.inside(c).reshape(rows, n, _GROUP)
         previous = _MK4.plain_b(blocked, False) if accumulate else None  # C is stored as B is
         _MK4.store_c(lg.matmul(a, b, out=previous, accumulate=accumulate), blocked)

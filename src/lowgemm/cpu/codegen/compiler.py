@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from lowgemm.cpu.codegen import cache
-from lowgemm.cpu.codegen.binding import llvm, process_triple, uses_llvm
-from lowgemm.cpu.codegen.function import ENTRY_SYMBOL, build_module
-from lowgemm.cpu.codegen.routine import Routine, Target
+from lowgemm.cpu.codegen.llvm import llvm, process_triple, uses_llvm
+from lowgemm.cpu.codegen.routine import ENTRY_SYMBOL, Routine, build_module
+from lowgemm.cpu.codegen.target import Target
 from lowgemm.model.float_mode import standard_floats
 
 _addresses: dict[Routine, int] = {}
@@ -107,3 +109,11 @@ def address(routine: Routine) -> int:
         linked.detach()  # code is never unloaded: a worker may be in it as Python exits
         _addresses[routine] = linked[ENTRY_SYMBOL]
     return _addresses[routine]
+
+
+@functools.cache
+def function(routine: Routine) -> Callable[..., Any]:
+    """The routine, to be called from Python with integers and addresses. It gives up the GIL."""
+    call = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * len(routine.formats()))
+    native = call(address(routine))
+    return lambda **arguments: native(*routine.in_order(arguments))

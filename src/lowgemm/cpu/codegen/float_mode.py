@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I32, I64, Value
+from lowgemm.cpu.codegen.routine import Function
+from lowgemm.cpu.codegen.values import Value
+from lowgemm.model.formats import I32, I64
 
 _MXCSR_DEFAULT = 0x1F80  # round to nearest, keep subnormal numbers, trap nothing
 _MXCSR_SETTINGS = 0xFFC0  # the other bits only record what has happened
@@ -31,7 +32,7 @@ def _write(f: Function, mode: Value) -> None:
 def standard_floats(f: Function) -> Iterator[None]:
     """LLVM may move arithmetic across this, so the body must be a call."""
     found = _read(f)
-    default, settings = (0, -1) if found.dtype == I64 else (_MXCSR_DEFAULT, _MXCSR_SETTINGS)
+    default, settings = (0, -1) if found.format == I64 else (_MXCSR_DEFAULT, _MXCSR_SETTINGS)
     differs = (found & settings).ne(default)  # writing the register is slow, and seldom needed
     with f.when(differs):
         _write(f, found.like(default))

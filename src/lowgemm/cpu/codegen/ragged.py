@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from lowgemm.cpu.codegen.values import I32, Value, bits_type
-
-if TYPE_CHECKING:
-    from lowgemm.cpu.codegen.function import Function
+from lowgemm.cpu.codegen.builder import Builder
+from lowgemm.cpu.codegen.values import Value
+from lowgemm.model.formats import I32, integer
 
 _BLOCK_BYTES = 16  # into which every CPU inserts an element straight from memory
 
 
 def load(
-    f: Function, address: Value, blank: Value, count: Value | None, stride: Value | None
+    f: Builder, address: Value, blank: Value, count: Value | None, stride: Value | None
 ) -> Value:
     """`blank` has the result's type, and what the lanes past `count` are to hold."""
     if count is not None and stride is None and _has_masks(f, blank):
         return _masked_load(f, address, blank, count)
-    block = max(_BLOCK_BYTES // blank.dtype.itemsize, 8)
+    block = max(_BLOCK_BYTES // blank.format.itemsize, 8)
     if stride is not None and blank.lanes > block:
         return _gather_blocks(f, address, blank, count, stride, block)
     result = f.variable(blank)
@@ -27,21 +25,21 @@ def load(
         if some is not None:
             result.set(_load_some(f, address, blank, some, stride))
         elif stride is None:
-            result.set(f.load(address, blank.dtype, blank.lanes))
+            result.set(f.load(address, blank.format, blank.lanes))
         else:
             for lane in range(blank.lanes):
-                result.set(result.with_lane(lane, f.load(address + stride * lane, blank.dtype)))
+                result.set(result.with_lane(lane, f.load(address + stride * lane, blank.format)))
     return result.get()
 
 
 def store(
-    f: Function, address: Value, value: Value, count: Value | None, stride: Value | None
+    f: Builder, address: Value, value: Value, count: Value | None, stride: Value | None
 ) -> None:
     # Only beside byte masks is a masked store as fast as a plain one.
     if count is not None and stride is None and f.target.maskable_bytes == 1:
         _masked_store(f, address, value, count)
         return
-    size = value.dtype.itemsize
+    size = value.format.itemsize
     step = f.value(size if stride is None else stride)
     for some in _unless_whole(f, value, count):
         if some is None and stride is None:
@@ -56,10 +54,10 @@ def store(
             f.store(staging, value)
             with f.loop(0, value.lanes if some is None else some, together) as first:
                 for lane in (first + i for i in range(together)):
-                    f.store(address + lane * step, f.load(staging + lane * size, value.dtype))
+                    f.store(address + lane * step, f.load(staging + lane * size, value.format))
 
 
-def _unless_whole(f: Function, vector: Value, count: Value | None) -> Iterator[Value | None]:
+def _unless_whole(f: Builder, vector: Value, count: Value | None) -> Iterator[Value | None]:
     """Generate the body with None for a whole vector, and with the count for a short one."""
     if count is None:
         yield None
@@ -68,50 +66,52 @@ def _unless_whole(f: Function, vector: Value, count: Value | None) -> Iterator[V
             yield None if whole else count
 
 
-def _has_masks(f: Function, vector: Value) -> bool:
-    return vector.dtype.itemsize >= f.target.maskable_bytes
+def _has_masks(f: Builder, vector: Value) -> bool:
+    return vector.format.itemsize >= f.target.maskable_bytes
 
 
-def _lane_numbers(f: Function, vector: Value) -> Value:
-    return f.constant(range(vector.lanes), bits_type(min(vector.dtype.itemsize, 4), "i"))
+def _lane_numbers(f: Builder, vector: Value) -> Value:
+    return f.constant(range(vector.lanes), integer(min(vector.format.itemsize, 4), signed=True))
 
 
-def _first_lanes(f: Function, vector: Value, count: Value) -> Value:
+def _first_lanes(f: Builder, vector: Value, count: Value) -> Value:
     numbers = _lane_numbers(f, vector)
-    return numbers < count.min(vector.lanes).to(numbers.dtype)
+    return numbers < count.min(vector.lanes).to(numbers.format)
 
 
-def _masked_load(f: Function, address: Value, blank: Value, count: Value) -> Value:
+def _masked_load(f: Builder, address: Value, blank: Value, count: Value) -> Value:
     arguments = (address, f.constant(1, I32), _first_lanes(f, blank, count), blank)
-    return f.call(f"llvm.masked.load.{blank.suffix}.p0", blank.dtype, *arguments, lanes=blank.lanes)
+    return f.call(
+        f"llvm.masked.load.{blank.suffix}.p0", blank.format, *arguments, lanes=blank.lanes
+    )
 
 
-def _masked_store(f: Function, address: Value, value: Value, count: Value) -> None:
+def _masked_store(f: Builder, address: Value, value: Value, count: Value) -> None:
     arguments = (value, address, f.constant(1, I32), _first_lanes(f, value, count))
     f.call(f"llvm.masked.store.{value.suffix}.p0", None, *arguments)
 
 
 def _load_some(
-    f: Function, address: Value, blank: Value, count: Value, stride: Value | None
+    f: Builder, address: Value, blank: Value, count: Value, stride: Value | None
 ) -> Value:
     """Blends in one element at a time: a vector read back from single stores would stall."""
-    size, word = blank.dtype.itemsize, f.target.maskable_bytes
+    size, word = blank.format.itemsize, f.target.maskable_bytes
     result, start = f.variable(blank), f.constant(0)
     if stride is None and word <= 8 and blank.nbytes >= _BLOCK_BYTES:
         words = count // (word // size)
-        result.set(_masked_load(f, address, blank.view(bits_type(word)), words).view(blank.dtype))
+        result.set(_masked_load(f, address, blank.view(integer(word)), words).view(blank.format))
         start = words * (word // size)
     numbers = _lane_numbers(f, blank)
-    distance = f.variable(numbers - start.to(numbers.dtype))
+    distance = f.variable(numbers - start.to(numbers.format))
     with f.loop(start, count) as lane:
-        element = f.load(address + lane * (size if stride is None else stride), blank.dtype)
+        element = f.load(address + lane * (size if stride is None else stride), blank.format)
         result.set(distance.eq(0).select(element, result))
         distance.set(distance - 1)
     return result.get()
 
 
 def _gather_blocks(
-    f: Function, address: Value, blank: Value, count: Value | None, stride: Value, block: int
+    f: Builder, address: Value, blank: Value, count: Value | None, stride: Value, block: int
 ) -> Value:
     staging, empty = f.staging(blank.nbytes), blank.shuffle(range(block))
     if count is not None:
@@ -120,5 +120,5 @@ def _gather_blocks(
         part = load(
             f, address + first * stride, empty, None if count is None else count - first, stride
         )
-        f.store(staging + first * blank.dtype.itemsize, part)
-    return f.load(staging, blank.dtype, blank.lanes)
+        f.store(staging + first * blank.format.itemsize, part)
+    return f.load(staging, blank.format, blank.lanes)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lowgemm.cpu.codegen.values import Value, bits_type
+from lowgemm.cpu.codegen.values import Value
+from lowgemm.model.formats import integer
 
 # x86 shuffles are cheapest inside each 16 bytes of a register.
 _BLOCK_BYTES = 16
@@ -60,7 +61,7 @@ def gather(vectors: Sequence[Value], indices: Sequence[int]) -> Value:
 
 def repeat(vector: Value, times: int) -> Value:
     """a b c d -> a b c d a b c d ..., as one broadcast of at most 8 bytes."""
-    return vector.view(bits_type(vector.nbytes)).splat(times).view(vector.dtype)
+    return vector.view(integer(vector.nbytes)).splat(times).view(vector.format)
 
 
 def _zip(x: Value, y: Value, block: int) -> list[Value]:
@@ -76,26 +77,26 @@ def _transposed(vector: Value, item_bytes: int, rows: int, block_bytes: int) -> 
     """Transpose each block of the vector, seen as a matrix of items with `rows` rows."""
     items = np.arange(vector.nbytes // item_bytes)
     order = items.reshape(vector.nbytes // block_bytes, rows, -1).transpose(0, 2, 1)
-    return vector.view(bits_type(item_bytes)).shuffle(order.ravel().tolist()).view(vector.dtype)
+    return vector.view(integer(item_bytes)).shuffle(order.ravel().tolist()).view(vector.format)
 
 
 def interleave(rows: Sequence[Value], register_bytes: int) -> Value:
     """a0 a1 ... | b0 b1 ... -> a0 b0 a1 b1 ..., for 1, 2, 4 or 8 rows."""
-    count, dtype, row_bytes = len(rows), rows[0].dtype, rows[0].nbytes
+    count, format, row_bytes = len(rows), rows[0].format, rows[0].nbytes
     if count == 1:
         return rows[0]
     chunk = _BLOCK_BYTES // count  # what one row gives to one block of the result
     if row_bytes * count <= _BLOCK_BYTES:
-        return _transposed(concat(rows), dtype.itemsize, count, row_bytes * count)
+        return _transposed(concat(rows), format.itemsize, count, row_bytes * count)
     if row_bytes < register_bytes:  # join short rows, bring chunks together, and mix each block
         joined = _transposed(concat(rows).fenced(), chunk, count, row_bytes * count)
-        return _transposed(joined.fenced(), dtype.itemsize, count, _BLOCK_BYTES)
+        return _transposed(joined.fenced(), format.itemsize, count, _BLOCK_BYTES)
     if row_bytes > register_bytes:
-        pieces = zip(*(split(row, register_bytes // dtype.itemsize) for row in rows), strict=True)
+        pieces = zip(*(split(row, register_bytes // format.itemsize) for row in rows), strict=True)
         return concat([interleave(piece, register_bytes) for piece in pieces])
     # Deal each row's chunks out to the blocks first, so that zips inside blocks end in order.
     dealt = [_transposed(row, chunk, count, row_bytes) for row in rows]
-    return concat(_zip_rounds(dealt, _BLOCK_BYTES // dtype.itemsize))
+    return concat(_zip_rounds(dealt, _BLOCK_BYTES // format.itemsize))
 
 
 def _zip_rounds(vectors: list[Value], block: int) -> list[Value]:
@@ -108,9 +109,9 @@ def _zip_rounds(vectors: list[Value], block: int) -> list[Value]:
 def transpose(vectors: Sequence[Value], items: int = 0) -> list[Value]:
     """Transpose n vectors, each seen as n items, or as fewer `items`."""
     items = items or len(vectors)
-    kind = bits_type(vectors[0].nbytes // items)
+    kind = integer(vectors[0].nbytes // items)
     joined = [concat(vectors[first::items]).view(kind) for first in range(items)]
-    return [vector.view(vectors[0].dtype) for vector in _zip_rounds(joined, items)]
+    return [vector.view(vectors[0].format) for vector in _zip_rounds(joined, items)]
 
 
 def totals(vectors: Sequence[Value]) -> Value:

@@ -7,29 +7,30 @@ from typing import Any
 
 import numpy as np
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import POINTER, DType, Operand, Value
+from lowgemm.cpu.codegen.builder import Builder
+from lowgemm.cpu.codegen.values import POINTER, Operand, Value
+from lowgemm.model.formats import BY_NAME, Format
 
 
-def _scalar_type(ctype: Any) -> DType:
-    return POINTER if ctype is ctypes.c_void_p else np.dtype(ctype)
+def _scalar_type(ctype: Any) -> Format:
+    return POINTER if ctype is ctypes.c_void_p else BY_NAME[np.dtype(ctype).name]
 
 
 class Ref:
     """A structure or array at a run-time address. Reading a scalar loads; assigning one stores."""
 
-    f: Function
+    f: Builder
     address: Value
     ctype: Any
 
-    def __init__(self, f: Function, address: Value, ctype: Any) -> None:
+    def __init__(self, f: Builder, address: Value, ctype: Any) -> None:
         vars(self).update(f=f, address=address, ctype=ctype)
 
     @classmethod
-    def on_stack(cls, f: Function, ctype: Any) -> Ref:
+    def on_stack(cls, f: Builder, ctype: Any) -> Ref:
         return cls(f, f.stack(ctypes.sizeof(ctype)), ctype)
 
-    def member(self, key: str | Operand) -> Ref:
+    def field(self, key: str | Operand) -> Ref:
         """A field by name or an element by index, not yet read."""
         if isinstance(key, str):
             offset = getattr(self.ctype, key).offset
@@ -38,16 +39,16 @@ class Ref:
         return Ref(self.f, self.address + key * ctypes.sizeof(element), element)
 
     def __getitem__(self, key: str | Operand) -> Any:
-        member = self.member(key)
+        member = self.field(key)
         if issubclass(member.ctype, ctypes.Structure | ctypes.Array):
             return member
         return self.f.load(member.address, _scalar_type(member.ctype))
 
     def __setitem__(self, key: str | Operand, value: Operand) -> None:
-        member = self.member(key)
-        dtype = _scalar_type(member.ctype)
-        value = self.f.value(value, dtype)
-        self.f.store(member.address, value if value.dtype == dtype else value.to(dtype))
+        member = self.field(key)
+        format = _scalar_type(member.ctype)
+        value = self.f.value(value, format)
+        self.f.store(member.address, value if value.format == format else value.to(format))
 
     def __getattr__(self, name: str) -> Any:
         return self[name]

@@ -6,7 +6,7 @@ import os
 from lowgemm.cpu import host
 from lowgemm.cpu.isa import amx, avx2, avx512, avx512vnni, avxvnni, dotprod, i8mm, neon, portable
 from lowgemm.cpu.isa.base import Dot, Isa
-from lowgemm.model.problem import DType
+from lowgemm.model.formats import Format
 
 # Fastest first, within each architecture.
 ALL = tuple(x.ISA for x in (amx, avx512vnni, avx512, avxvnni, avx2, i8mm, dotprod, neon, portable))
@@ -43,6 +43,6 @@ def best() -> Isa:
 
 
 @functools.cache
-def packer(values: DType) -> tuple[Isa, Dot]:
+def packer(values: Format) -> tuple[Isa, Dot]:
     """The dot whose panels a packed matrix of such values is laid out for."""
     return next((isa, dot) for isa in usable() for dot in isa.dots if values in dot.takes)

@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.values import I8, I32, POINTER, U8, DType, Operand, Value
+from lowgemm.cpu.codegen import Address, Function, Operand, Routine, Value, compiler
 from lowgemm.cpu.isa import avx512vnni
 from lowgemm.cpu.isa.base import Isa, TileCall
+from lowgemm.model.formats import I8, I32, U8, Format
 
 _SIDE, _ROW_BYTES = 16, 64  # of a tile register: 16 x 16 sums, or 16 x 64 bytes
 _A, _B = 4, 6  # two registers each; the sums are in registers 0 to 3
@@ -49,13 +47,12 @@ class Tdpb(avx512vnni.Vpdpbusd):
     def end(self, f: Function) -> None:
         self.instruction(f, "tilerelease", ())
 
-    def emit_tile(self, f: Function, t: TileCall, a_type: DType, b_type: DType) -> None:
-        dot = "tdpb" + "".join("s" if dtype == I8 else "u" for dtype in (a_type, b_type)) + "d"
+    def emit_tile(self, f: Function, t: TileCall, a_type: Format, b_type: Format) -> None:
+        dot = "tdpb" + "".join("s" if format == I8 else "u" for format in (a_type, b_type)) + "d"
         b_stride, spill = t.columns.round_up(_SIDE) * self.group, f.stack(_SIDE * _ROW_BYTES)
         with f.loop(0, t.columns, 2 * _SIDE) as first:
-            for shape in f.switch(
-                (t.rows > _SIDE).select(2, 0) + (t.columns - first > _SIDE).select(1, 0), range(4)
-            ):
+            is_tall, is_wide = t.rows > _SIDE, t.columns - first > _SIDE
+            for shape in f.switch(is_tall.select(2, 0) + is_wide.select(1, 0), range(4)):
                 pairs = [(i, j) for i in range(shape // 2 + 1) for j in range(shape % 2 + 1)]
                 for i, j in pairs:
                     self.instruction(f, "tilezero", (2 * i + j,))
@@ -65,11 +62,8 @@ class Tdpb(avx512vnni.Vpdpbusd):
                             a = t.a + t.a_stride * (i * _SIDE) + k
                             self.instruction(f, "tileloadd64", (_A + i,), a, t.a_stride)
                         if i == 0:
-                            b = (
-                                t.panel
-                                + k // self.group * b_stride
-                                + (first + j * _SIDE) * self.group
-                            )
+                            column = (first + j * _SIDE) * self.group
+                            b = t.panel + k // self.group * b_stride + column
                             self.instruction(f, "tileloadd64", (_B + j,), b, b_stride)
                         self.instruction(f, dot, (2 * i + j, _A + i, _B + j))
                 for i, j in pairs:
@@ -87,9 +81,8 @@ class Tdpb(avx512vnni.Vpdpbusd):
                 with f.loop(0, rows) as i:
                     address = corner + i * t.sums_stride
                     earlier = f.load(address, I32, _SIDE, count=t.add.ne(0).select(count, 0))
-                    f.store(
-                        address, earlier + f.load(spill + i * _ROW_BYTES, I32, _SIDE), count=count
-                    )
+                    total = earlier + f.load(spill + i * _ROW_BYTES, I32, _SIDE)
+                    f.store(address, total, count=count)
 
 
 _DOT = Tdpb(lanes=_SIDE, rows=2 * _SIDE, vectors=4, cycles=0.5)
@@ -100,9 +93,8 @@ class TrialProduct(Routine):
     """The kernels' own tile on uint8 by int8, just large enough to use all eight registers."""
 
     size, depth = 2 * _SIDE, 2 * _ROW_BYTES
-    parameters = (POINTER, POINTER, POINTER)
 
-    def emit(self, f: Function, a: Value, panel: Value, sums: Value) -> None:
+    def emit(self, f: Function, a: Address, panel: Address, sums: Address) -> None:
         size, depth, zero = map(f.constant, (self.size, self.depth, 0))
         call = TileCall(
             rows=size,
@@ -124,13 +116,12 @@ class TrialProduct(Routine):
     def is_right(self) -> bool:
         # Every byte occurs. 257 is prime, so that no two rows or columns are alike.
         pattern = np.arange(self.size * self.depth) % 257
-        a = pattern.astype(U8).reshape(self.size, self.depth)
-        b = (pattern * 3).astype(I8).reshape(self.depth, self.size)
+        a = pattern.astype(np.uint8).reshape(self.size, self.depth)
+        b = (pattern * 3).astype(np.int8).reshape(self.depth, self.size)
         panel = b.reshape(-1, _DOT.group, self.size).swapaxes(1, 2).copy()
-        sums = np.zeros((self.size, self.size), I32)
-        run = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(compiler.address(self))
-        run(a.ctypes.data, panel.ctypes.data, sums.ctypes.data)
-        return np.array_equal(sums, a.astype(I32) @ b)
+        sums = np.zeros((self.size, self.size), np.int32)
+        compiler.function(self)(a=a.ctypes.data, panel=panel.ctypes.data, sums=sums.ctypes.data)
+        return np.array_equal(sums, a.astype(np.int32) @ b)
 
 
 class Amx(Isa):

@@ -5,25 +5,24 @@ from __future__ import annotations
 import abc
 from typing import ClassVar
 
-from lowgemm.cpu.codegen import shuffles
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import F16, F32, FLAG, I8, I16, I32, I64, U8, DType, Value
+from lowgemm.cpu.codegen import Function, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
+from lowgemm.model.formats import BOOL, F16, F32, I8, I16, I32, I64, U8, Format
 
 
 class Bytes(Dot):
     """8-bit factors of either signedness, summed in int32."""
 
     name = "int8"
-    takes: ClassVar[tuple[DType, ...]] = (FLAG, I8, U8)
+    takes: ClassVar[tuple[Format, ...]] = (BOOL, I8, U8)
     line_sums = I32
     exact_depth = 1 << 15  # 255 * 255 times this fits int32
 
-    def factor(self, dtype: DType) -> DType:
-        return I8 if dtype == FLAG else dtype
+    def factor(self, format: Format) -> Format:
+        return I8 if format == BOOL else format
 
     def add_up(self, f: Function, line_sums: Value, values: Value) -> Value:
-        ones = f.constant(1, self.partner(values.dtype), values.lanes)
+        ones = f.constant(1, self.partner(values.format), values.lanes)
         return self.rows_of(self.multiply(f, self.for_rows(line_sums), ones, values))[0]
 
 
@@ -32,14 +31,14 @@ class MixedBytes(Bytes):
 
     group = 4
 
-    def partner(self, factor: DType) -> DType:
+    def partner(self, factor: Format) -> Format:
         return U8 if factor == I8 else I8
 
     @abc.abstractmethod
     def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value: ...
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
-        return self.quads(f, acc, a, b) if a.dtype == U8 else self.quads(f, acc, b, a)
+        return self.quads(f, acc, a, b) if a.format == U8 else self.quads(f, acc, b, a)
 
 
 class Pairs(Dot):
@@ -47,7 +46,7 @@ class Pairs(Dot):
 
     group = 2
 
-    def factor(self, dtype: DType) -> DType:
+    def factor(self, format: Format) -> Format:
         return I16
 
     def pairs(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
@@ -96,12 +95,12 @@ class Longs(Dot):
     """Any integers, modulo 2**64."""
 
     name = "int64"
-    takes: ClassVar[tuple[DType, ...]] = (*Words.takes, I32, I64)
-    leaves: ClassVar[tuple[DType, ...]] = (*Words.takes, I32)
+    takes: ClassVar[tuple[Format, ...]] = (*Words.takes, I32, I64)
+    leaves: ClassVar[tuple[Format, ...]] = (*Words.takes, I32)
     group = 1
     sums = I64
 
-    def factor(self, dtype: DType) -> DType:
+    def factor(self, format: Format) -> Format:
         return I64
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
@@ -127,7 +126,7 @@ class Floats(Dot):
     group = 1
     sums = F32
 
-    def factor(self, dtype: DType) -> DType:
+    def factor(self, format: Format) -> Format:
         return F32
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:

@@ -1,11 +1,10 @@
 """AVX2: Intel since Haswell, AMD since Zen."""
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I16, I32, Value
+from lowgemm.cpu.codegen import Function, Target, Value
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
-from lowgemm.model.numbers import Range
+from lowgemm.model.formats import I16, I32
+from lowgemm.model.ranges import Range
 
 
 class Vpmaddwd(arithmetic.Pairs):
@@ -48,7 +47,7 @@ ISA = Isa(
         Words(lanes=8, rows=2, vectors=2, cycles=1.3),
         WrappingWords(lanes=8, rows=6, vectors=2, cycles=0.55),
         arithmetic.Ints(lanes=4, rows=6, vectors=2, cycles=0.6),
-        arithmetic.Longs(lanes=4, rows=3, vectors=2, cycles=2.2),
+        arithmetic.Longs(lanes=4, rows=3, vectors=2, cycles=2.2, held_groups=2),
         arithmetic.Floats(lanes=8, rows=6, vectors=2, cycles=0.5),
     ),
 )

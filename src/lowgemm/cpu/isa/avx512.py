@@ -1,6 +1,6 @@
 """AVX-512 without VNNI: Skylake servers. It is AVX2's arithmetic at twice the width."""
 
-from lowgemm.cpu.codegen.routine import Target
+from lowgemm.cpu.codegen import Target
 from lowgemm.cpu.isa import arithmetic, avx2
 from lowgemm.cpu.isa.base import Isa
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I32, U32, U64, Value
+from lowgemm.cpu.codegen import Function, Value
 from lowgemm.cpu.isa import arithmetic, avx512
 from lowgemm.cpu.isa.base import Isa
+from lowgemm.model.formats import I32, U32, U64
 
 
 class Vpdpbusd(arithmetic.MixedBytes):

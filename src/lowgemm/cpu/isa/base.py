@@ -6,10 +6,12 @@ import abc
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I32, I64, DType, Value
-from lowgemm.model.numbers import Range
+from lowgemm.cpu.codegen import Address, Function, Target, Value
+from lowgemm.model.formats import I32, I64, Format
+from lowgemm.model.ranges import Range
+
+_LATENCY = 3.9  # cycles of a multiply-add: just under four, so that full pipes win a tie
+_LOADS = 2  # in a cycle
 
 
 class TileCall(NamedTuple):
@@ -18,13 +20,13 @@ class TileCall(NamedTuple):
     rows: Value
     columns: Value
     depth: Value
-    a: Value
+    a: Address
     a_stride: Value
-    panel: Value
-    sums: Value
+    panel: Address
+    sums: Address
     sums_stride: Value
     add: Value  # whether to add to the sums that are there
-    column_sums: Value
+    column_sums: Address
     weight: Value  # sums start from this times the column sums
 
 
@@ -37,13 +39,14 @@ class Dot(abc.ABC):
     vectors: int
     cycles: float  # per `multiply`, with the pipes full
     by_lane: bool = False  # whether the tile takes A from the lanes of panels, not by broadcasts
+    held_groups: int = 4  # of K, that `sweep` keeps in registers beside the dot's temporaries
 
     name: ClassVar[str]
-    takes: ClassVar[tuple[DType, ...]]  # the types of values that can be a factor
-    leaves: ClassVar[tuple[DType, ...]] = ()  # array types that a narrower dot always serves
+    takes: ClassVar[tuple[Format, ...]]  # the types of values that can be a factor
+    leaves: ClassVar[tuple[Format, ...]] = ()  # array types that a narrower dot always serves
     group: ClassVar[int]
-    sums: ClassVar[DType] = I32
-    line_sums: ClassVar[DType] = I64  # of the sums along K that zero points need
+    sums: ClassVar[Format] = I32
+    line_sums: ClassVar[Format] = I64  # of the sums along K that zero points need
     registers: ClassVar[int] = 1  # that one accumulator takes
     max_steps: ClassVar[int] = 1 << 40  # before an accumulator must be finished
     exact_depth: ClassVar[int] = 0  # the K up to which `sums` cannot wrap, if that is of any use
@@ -83,10 +86,10 @@ class Dot(abc.ABC):
         return self.group * self.lanes
 
     @abc.abstractmethod
-    def factor(self, dtype: DType) -> DType:
+    def factor(self, format: Format) -> Format:
         """The type in which `multiply` takes such values, unchanged."""
 
-    def partner(self, factor: DType) -> DType:
+    def partner(self, factor: Format) -> Format:
         """The type that the other factor must then have."""
         return factor
 
@@ -123,7 +126,9 @@ class Dot(abc.ABC):
         """For one group of K in all tiles: bound by multiplies, their latency or loads."""
         strips, across = -(-rows // self.rows), -(-vectors // self.vectors)
         multiplies = -(-rows // self.rows_together) * self.rows_together * vectors * self.cycles
-        return max(multiplies, 3.9 * strips * across, 0.5 * (strips * vectors + rows * across))
+        return max(
+            multiplies, _LATENCY * strips * across, (strips * vectors + rows * across) / _LOADS
+        )
 
     def begin(self, f: Function) -> None:  # noqa: B027
         """Runs before each task."""
@@ -131,7 +136,7 @@ class Dot(abc.ABC):
     def end(self, f: Function) -> None:  # noqa: B027
         """Runs after each task."""
 
-    def emit_tile(self, f: Function, t: TileCall, a_type: DType, b_type: DType) -> None:
+    def emit_tile(self, f: Function, t: TileCall, a_type: Format, b_type: Format) -> None:
         raise NotImplementedError
 
 

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I8, I32, Value
+from lowgemm.cpu.codegen import Function, Value
 from lowgemm.cpu.isa import arithmetic, neon
 from lowgemm.cpu.isa.base import Isa
+from lowgemm.model.formats import I8, I32
 
 
 def by_sign(f: Function, operation: str, acc: Value, a: Value, b: Value) -> Value:
-    name = f"llvm.aarch64.neon.{'s' if b.dtype == I8 else 'u'}{operation}.v4i32.v16i8"
+    name = f"llvm.aarch64.neon.{'s' if b.format == I8 else 'u'}{operation}.v4i32.v16i8"
     return f.call(name, I32, acc, a, b, lanes=4)
 
 

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from lowgemm.cpu.codegen import shuffles
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.values import I32, I64, Value
+from lowgemm.cpu.codegen import Function, Value, shuffles
 from lowgemm.cpu.isa import arithmetic, dotprod
 from lowgemm.cpu.isa.base import Isa
+from lowgemm.model.formats import I32, I64
 
 
 class Smmla(arithmetic.Bytes):

@@ -1,11 +1,9 @@
 """AArch64's baseline: Cortex-A53 and A72, and the Raspberry Pi 3 and 4."""
 
-from lowgemm.cpu.codegen import shuffles
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Target
-from lowgemm.cpu.codegen.values import I16, I32, I64, DType, Value
+from lowgemm.cpu.codegen import Function, Target, Value, shuffles
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
+from lowgemm.model.formats import I16, I32, I64, Format
 
 
 class Smlal(arithmetic.Bytes):
@@ -16,7 +14,7 @@ class Smlal(arithmetic.Bytes):
     registers = 2
     span = 32  # one panel's row would be only half a register
 
-    def factor(self, dtype: DType) -> DType:
+    def factor(self, format: Format) -> Format:
         return I16
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:

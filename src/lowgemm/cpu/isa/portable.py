@@ -1,6 +1,6 @@
 """Plain vector IR, which LLVM compiles for the baseline of any CPU."""
 
-from lowgemm.cpu.codegen.routine import Target
+from lowgemm.cpu.codegen import Target
 from lowgemm.cpu.isa.arithmetic import Floats, Ints, Longs, WidenedBytes, Words, WrappingWords
 from lowgemm.cpu.isa.base import Isa
 

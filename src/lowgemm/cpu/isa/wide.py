@@ -6,8 +6,8 @@ import functools
 from dataclasses import astuple
 from typing import Any
 
-from lowgemm.cpu.codegen.values import I64
 from lowgemm.cpu.isa.base import Dot
+from lowgemm.model.formats import I64
 
 DEEPEST = 1 << 23  # sums along one operand, which zero points need, stay in int32
 

@@ -1,1 +1,1 @@
-"""Threads, scratch memory and the entry from Python."""
+"""Describing a job, cutting it into tasks and running them. It touches no Python object."""

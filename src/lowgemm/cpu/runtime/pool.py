@@ -12,23 +12,19 @@ import enum
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from ctypes import Structure, c_int64, c_uint8, c_void_p
 from dataclasses import dataclass
+from typing import Annotated
 
 from lowgemm.cpu import host
-from lowgemm.cpu.codegen import compiler
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Routine, Target
-from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import I32, I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Tasks
-from lowgemm.cpu.runtime import cpython, progress
+from lowgemm.cpu.abi import POLL_MS, TasksRef
+from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Target, Value, compiler
+from lowgemm.cpu.runtime import system
 from lowgemm.model import forking
+from lowgemm.model.formats import I32, I64
 
 MAX_THREADS = 256
-_LONG = 200  # times the work that pays for a thread: about half a millisecond
 
 # About 60 us of `pause` on Zen and 150 us on Skylake: ten times what waking a thread costs, and
 # enough to bridge the Python between two calls.
@@ -44,15 +40,15 @@ class State(enum.IntEnum):
     DISMISSED = 5
 
 
-class Seat(Structure):
-    """One thread's place; the first is the caller's. It fills a pair of cache lines."""
+class Member(Structure):
+    """One thread's state; the first is the caller's. It fills a pair of cache lines."""
 
     _fields_ = (
         ("state", c_int64),
         ("job", c_void_p),
         ("next_task", c_int64),
         ("end_task", c_int64),
-        ("number", c_int64),
+        ("index", c_int64),
         ("wake", c_void_p),  # two locks, held except to signal
         ("done", c_void_p),
         ("_padding", c_uint8 * 72),
@@ -61,10 +57,10 @@ class Seat(Structure):
 
 class Pool(Structure):
     _fields_ = (
-        ("seats", Seat * MAX_THREADS),
+        ("members", Member * MAX_THREADS),
         ("limit", c_int64),  # of threads for one call
         ("workers", c_int64),
-        ("guests", c_int64),  # seats taken by another runtime's threads
+        ("guests", c_int64),  # how many of another runtime's threads have joined
         ("in_use", c_void_p),  # a lock
         ("unwanted", c_int64),  # whether the workers are to end as soon as the pool is free
     )
@@ -72,29 +68,21 @@ class Pool(Structure):
 
 @functools.cache
 def _pool() -> Pool:
-    address = cpython.permanent(ctypes.sizeof(Pool) + ctypes.sizeof(Seat))
-    pool = Pool.from_address(address + -address % ctypes.sizeof(Seat))
-    pool.limit = min(host.default_threads(), MAX_THREADS)
+    address = system.permanent(ctypes.sizeof(Pool) + ctypes.sizeof(Member))
+    pool = Pool.from_address(address + -address % ctypes.sizeof(Member))
+    pool.limit, pool.in_use = min(host.default_threads(), MAX_THREADS), _new_lock()
     return pool
 
 
+def _new_lock() -> int:
+    return int(system.function("PyThread_allocate_lock", c_void_p)())
+
+
 def imports() -> dict[str, int]:
-    names = (
-        "allocate_lock",
-        "acquire_lock",
-        "acquire_lock_timed",
-        "release_lock",
-        "start_new_thread",
-        "get_thread_ident",
-    )
+    names = "allocate_lock acquire_lock acquire_lock_timed release_lock start_new_thread"
     with forking.lock:
         pool = ctypes.addressof(_pool())
-    functions = [
-        *(f"PyThread_{name}" for name in names),
-        "PyEval_SaveThread",
-        "PyEval_RestoreThread",
-    ]
-    return {"pool": pool} | cpython.addresses(functions)
+    return {"pool": pool} | system.addresses(f"PyThread_{name}" for name in names.split())
 
 
 def ref(f: Function) -> Ref:
@@ -121,103 +109,93 @@ def _spin_while(f: Function, state: Value, value: State) -> None:
         spins.set(spins + 1)
 
 
-def _signal(f: Function, seat: Ref, state: State) -> None:
-    with f.when(f.atomic("xchg", seat.member("state").address, state).eq(State.ASLEEP)):
-        _release(f, seat.wake)
+def _signal(f: Function, member: Ref, state: State) -> None:
+    with f.when(f.atomic("xchg", member.field("state").address, state).eq(State.ASLEEP)):
+        _release(f, member.wake)
 
 
-@dataclass(frozen=True)
-class Work(Routine):
-    """Run tasks of a job, from the given seat, until none is left."""
+class RunsTask(Routine):
+    """What `Tasks.run_task` points to. `is_first` is 1 for a thread's first task of the work."""
 
-    parameters = (POINTER, I64)
+    def emit(self, f: Function, work: Address, task: Value, thread: Value, is_first: Value) -> None:
+        raise NotImplementedError
 
+
+class _UsesPool(Routine):
     def imports(self) -> dict[str, int]:
         return imports()
 
-    def emit(self, f: Function, job_address: Value, number: Value) -> None:
-        job, seats = Ref(f, job_address, Tasks), ref(f).seats
+
+@dataclass(frozen=True)
+class Work(_UsesPool):
+    """Run tasks of a job, as the thread with that index, until none is left."""
+
+    def emit(self, f: Function, job: TasksRef, index: Value) -> None:
         is_first, threads = f.variable(1), job.threads
         with f.loop(0, threads) as distance, f.repeat() as leave_if:
-            owner = seats[(number + distance) % threads]
-            task = f.atomic("add", owner.member("next_task").address, 1)
+            owner = ref(f).members[(index + distance) % threads]
+            task = f.atomic("add", owner.field("next_task").address, 1)
             leave_if((task >= owner.end_task) | job.cancelled.ne(0))
-            f.call_address(job.run_task, None, job_address, task, number, is_first)
+            f.run_at(job.run_task, RunsTask, work=job, task=task, thread=index, is_first=is_first)
             is_first.set(0)
 
 
 @dataclass(frozen=True)
-class Worker(Routine):
+class Worker(_UsesPool):
     """A worker's whole life."""
 
     work: Work
 
-    parameters = (POINTER,)
-
-    def imports(self) -> dict[str, int]:
-        return imports()
-
-    def emit(self, f: Function, address: Value) -> None:
-        seat = Ref(f, address, Seat)
-        state = seat.member("state").address
+    def emit(self, f: Function, member: Annotated[Ref, Member]) -> None:
+        state = member.field("state").address
         with f.repeat() as leave_if:
             _spin_while(f, state, State.IDLE)
             for assigned in f.either(f.compare_exchange(state, State.ASSIGNED, State.RUNNING)):
                 if assigned:
-                    f.run(self.work, seat.job, seat.number)
+                    f.run(self.work, job=member.job, index=member.index)
                     with f.when(f.atomic("xchg", state, State.IDLE).eq(State.AWAITED)):
-                        _release(f, seat.done)
+                        _release(f, member.done)
                 else:
                     with f.when(f.compare_exchange(state, State.IDLE, State.ASLEEP)):
-                        _acquire(f, seat.wake)
+                        _acquire(f, member.wake)
                         # The caller may have finished alone; the next call is then likely soon.
                         _spin_while(f, state, State.IDLE)
             leave_if(f.atomic_load(state).eq(State.DISMISSED))
-        _release(f, seat.done)
+        _release(f, member.done)
 
 
 @dataclass(frozen=True)
-class Guest(Routine):
-    """What each thread of another runtime's team does: take the next seat, and work."""
+class Guest(_UsesPool):
+    """What each thread of another runtime's team does: take the next index, and work."""
 
     work: Work
 
-    parameters = (POINTER,)
-
-    def imports(self) -> dict[str, int]:
-        return imports()
-
-    def emit(self, f: Function, job_address: Value) -> None:
-        number = f.atomic("add", ref(f).member("guests").address, 1)
-        with f.when(number < Ref(f, job_address, Tasks).threads):
-            f.run(self.work, job_address, number)
+    def emit(self, f: Function, job: TasksRef) -> None:
+        index = f.atomic("add", ref(f).field("guests").address, 1)
+        with f.when(index < job.threads):
+            f.run(self.work, job=job, index=index)
 
 
 @dataclass(frozen=True)
-class Dismiss(Routine):
+class Dismiss(_UsesPool):
     """End the workers. If the pool is in use, its user does that when it is done.
 
     Waiting would deadlock in a signal handler, which runs in the middle of its own thread's call.
     """
 
-    parameters = ()
-
-    def imports(self) -> dict[str, int]:
-        return imports()
-
     def emit(self, f: Function) -> None:
         pool = ref(f)
-        f.atomic("xchg", pool.member("unwanted").address, 1)
+        f.atomic("xchg", pool.field("unwanted").address, 1)
         with f.when(_acquire(f, pool.in_use, wait=False)):
-            with f.loop(1, pool.workers + 1) as number:
-                _signal(f, pool.seats[number], State.DISMISSED)
-                _acquire(f, pool.seats[number].done)
+            with f.loop(1, pool.workers + 1) as index:
+                _signal(f, pool.members[index], State.DISMISSED)
+                _acquire(f, pool.members[index].done)
             pool.workers = pool.unwanted = 0
             _release(f, pool.in_use)
 
 
 @dataclass(frozen=True)
-class Share(Routine):
+class Share(_UsesPool):
     """Run a job on `job.threads` threads, or on fewer if they are not to be had."""
 
     work: Work
@@ -225,113 +203,94 @@ class Share(Routine):
     guest: Guest
     dismiss: Dismiss
 
-    parameters = (POINTER,)
+    @classmethod
+    def of(cls, target: Target) -> Share:
+        work = Work(target)
+        return cls(target, work, Worker(target, work), Guest(target, work), Dismiss(target))
 
-    def imports(self) -> dict[str, int]:
-        return imports()
-
-    def emit(self, f: Function, job_address: Value) -> None:
-        job, pool = Ref(f, job_address, Tasks), ref(f)
+    def emit(self, f: Function, job: TasksRef) -> None:
+        pool = ref(f)
         team, in_use = job.team, pool.in_use
         with f.when(team.eq(0)):
             self._hire(f, pool, job.threads - 1)
             job.threads = job.threads.min(pool.workers + 1)
         threads = job.threads
-        with f.loop(0, threads) as number:
-            seat = pool.seats[number]
-            seat.job, seat.next_task = job_address, job.tasks * number // threads
-            seat.end_task = job.tasks * (number + 1) // threads
+        with f.loop(0, threads) as index:
+            member = pool.members[index]
+            member.job, member.next_task = job.address, job.tasks * index // threads
+            member.end_task = job.tasks * (index + 1) // threads
         for own in f.either(team.eq(0)):
             if own:
-                self._run_on_workers(f, pool, job_address, threads)
+                self._run_on_workers(f, pool, job, threads)
             else:  # with its whole team, since a smaller one would make it end threads
                 pool.guests, everyone = 0, f.constant(0, I32)
-                f.call_address(
-                    team, None, f.address_of(self.guest), job_address, everyone, everyone
-                )
+                guest = f.address_of(self.guest)
+                f.call_address(team, None, guest, job.address, everyone, everyone)
         _release(f, in_use)
-        with f.when(f.atomic_load(pool.member("unwanted").address).ne(0)):
+        with f.when(f.atomic_load(pool.field("unwanted").address).ne(0)):
             f.run(self.dismiss)
 
-    def _run_on_workers(self, f: Function, pool: Ref, job_address: Value, threads: Value) -> None:
-        with f.loop(1, threads) as number:
-            _signal(f, pool.seats[number], State.ASSIGNED)
-        f.run(self.work, job_address, 0)
-        with f.loop(1, threads) as number:
-            seat = pool.seats[number]
-            state = seat.member("state").address
+    def _run_on_workers(self, f: Function, pool: Ref, job: Ref, threads: Value) -> None:
+        with f.loop(1, threads) as index:
+            _signal(f, pool.members[index], State.ASSIGNED)
+        f.run(self.work, job=job, index=0)
+        with f.loop(1, threads) as index:
+            member = pool.members[index]
+            state = member.field("state").address
             # A worker that has not started yet is not waited for: its tasks have been done.
             with f.when(~f.compare_exchange(state, State.ASSIGNED, State.IDLE)):
                 _spin_while(f, state, State.RUNNING)
                 with f.when(f.compare_exchange(state, State.RUNNING, State.AWAITED)):
-                    self._await(f, Ref(f, job_address, Tasks), seat)
+                    self._await(f, job, member)
 
-    def _await(self, f: Function, job: Ref, seat: Ref) -> None:
-        timeout, uninterrupted = (
-            job.poll.eq(0).select(-1, 1000 * progress.INTERVAL_MS),
-            f.constant(0, I32),
-        )
+    def _await(self, f: Function, job: Ref, member: Ref) -> None:
+        timeout, uninterrupted = (job.poll.eq(0).select(-1, 1000 * POLL_MS), f.constant(0, I32))
         with f.repeat() as leave_if:
-            leave_if(seat.done.eq(0))  # in a child that a signal handler has just forked
-            leave_if(
-                f.call("PyThread_acquire_lock_timed", I32, seat.done, timeout, uninterrupted).eq(1)
-            )
+            leave_if(member.done.eq(0))  # in a child that a signal handler has just forked
+            got = f.call("PyThread_acquire_lock_timed", I32, member.done, timeout, uninterrupted)
+            leave_if(got.eq(1))
             with f.when(job.poll.ne(0)):
                 f.call_address(job.poll, I64, job.address, 0)
 
     def _hire(self, f: Function, pool: Ref, wanted: Value) -> None:
         with f.repeat() as leave_if:
             leave_if(pool.workers >= wanted)
-            seat = pool.seats[pool.workers + 1]
-            seat.number, seat.state = pool.workers + 1, State.IDLE
+            member = pool.members[pool.workers + 1]
+            member.index, member.state = pool.workers + 1, State.IDLE
             for name in ("wake", "done"):
-                with f.when(seat[name].eq(0)):
-                    seat[name] = f.call("PyThread_allocate_lock", POINTER)
-                    leave_if(seat[name].eq(0))
-                    _acquire(f, seat[name])
+                with f.when(member[name].eq(0)):
+                    member[name] = f.call("PyThread_allocate_lock", POINTER)
+                    leave_if(member[name].eq(0))
+                    _acquire(f, member[name])
             # The result is a C long, which has 32 bits on Windows.
             ident = I32 if sys.platform == "win32" else I64
-            started = f.call(
-                "PyThread_start_new_thread", ident, f.address_of(self.worker), seat.address
-            )
-            leave_if(started.eq(-1))
+            worker = f.address_of(self.worker)
+            leave_if(f.call("PyThread_start_new_thread", ident, worker, member.address).eq(-1))
             pool.workers += 1
 
 
-def threads_for(f: Function, job: Ref, worth: Value) -> Value:
+def threads_for(f: Function, launch: Ref, worth: Value) -> Value:
     """`worth` is how many threads the work would pay for."""
-    return worth.min(job.team.eq(0).select(ref(f).limit, MAX_THREADS)).max(1)
-
-
-@contextmanager
-def working(f: Function, job: Ref, worth: Value, poll: progress.Poll) -> Iterator[None]:
-    """Where `run` may be called: without the GIL unless the work is brief, and polling if long."""
-    pool = ref(f)
-    with f.when((job.threads > 1) & pool.in_use.eq(0)):  # under the GIL, so only one thread does
-        pool.in_use = f.call("PyThread_allocate_lock", POINTER)
-    job.poll, job.cancelled = cpython.null(f), 0
-    with cpython.without_gil(f, worth > 0) as python:
-        with f.when(worth >= _LONG):
-            job.poll, job.python, job.caller = f.address_of(poll), python, progress.this_thread(f)
-            job.polled = job.done = 0
-        yield
+    limit = launch.team.eq(0).select(ref(f).limit, MAX_THREADS)
+    return worth.min(limit).min(launch.max_threads).max(1)
 
 
 def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None:
     """Run all of a job's tasks. `divide` counts them, once `job.threads` is settled."""
     pool = ref(f)
-    reserved = f.variable((job.threads > 1) & pool.in_use.ne(0))
+    reserved = f.variable(job.threads > 1)
     with f.when(reserved):
         reserved.set(_acquire(f, pool.in_use, wait=False))  # `Share` releases it
     job.threads = reserved.select(job.threads, 1)
     divide()
     for shared in f.either(reserved):
         if shared:
-            f.run(share, job.address)
+            f.run(share, job=job)
         else:
             with f.block() as leave_if, f.loop(0, job.tasks) as task:
                 leave_if(job.cancelled.ne(0))
-                f.call_address(job.run_task, None, job.address, task, 0, task.eq(0).to(I64))
+                is_first = task.eq(0).to(I64)
+                f.run_at(job.run_task, RunsTask, work=job, task=task, thread=0, is_first=is_first)
 
 
 def get_limit() -> int:
@@ -345,16 +304,16 @@ def set_limit(threads: int) -> None:
 
 
 def release() -> None:
-    if _pool.cache_info().currsize and _pool().in_use:
-        ctypes.CFUNCTYPE(None)(compiler.address(Dismiss(Target())))()
+    if _pool.cache_info().currsize and _pool().workers:
+        compiler.function(Dismiss(Target()))()
 
 
 def _forget_workers() -> None:
     """A forked child has none of them, and their locks may be in any state."""
     if _pool.cache_info().currsize:
         pool = _pool()
-        ctypes.memset(pool.seats, 0, ctypes.sizeof(pool.seats))
-        pool.workers, pool.in_use, pool.unwanted = 0, None, 0
+        ctypes.memset(pool.members, 0, ctypes.sizeof(pool.members))
+        pool.workers, pool.in_use, pool.unwanted = 0, _new_lock(), 0
 
 
 if hasattr(os, "register_at_fork"):

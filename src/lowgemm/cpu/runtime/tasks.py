@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lowgemm.cpu.abi import Block, Job, Notes, Pass
+from lowgemm.cpu.codegen import Address, Function, Ref, Value
 from lowgemm.cpu.codegen.float_mode import standard_floats
-from lowgemm.cpu.codegen.function import Function
-from lowgemm.cpu.codegen.routine import Routine
-from lowgemm.cpu.codegen.structs import Ref
-from lowgemm.cpu.codegen.values import I64, POINTER, Value
-from lowgemm.cpu.kernels.abi import Block, Job, Launch, Notes
+from lowgemm.cpu.methods.driver import Driver
+from lowgemm.cpu.runtime.pool import RunsTask
+from lowgemm.model.formats import I64
 
-_LEAST_ROWS = 24
+_LEAST_ROWS = 24  # of a block, unless threads would otherwise be idle
 
 
 def _blocks(f: Function, size: Value, largest: Value) -> Value:
@@ -23,9 +23,9 @@ def _blocks(f: Function, size: Value, largest: Value) -> Value:
 
 def divide(f: Function, job: Ref) -> None:
     """Cut the job as its caches need, and then further until its threads get equal shares."""
-    launch, threads = Ref(f, job.launch, Launch), job.threads
-    rows = f.variable(_blocks(f, job.m, launch.block_rows))
-    columns = f.variable(_blocks(f, job.n, launch.block_columns))
+    current, threads = Ref(f, job.current, Pass), job.threads
+    rows = f.variable(_blocks(f, job.m, current.mc))
+    columns = f.variable(_blocks(f, job.n, current.nc))
     items, outer = f.variable(1), f.variable(1)
     with f.loop(0, job.rank - 1) as axis:
         outer.set(outer * job.batch[axis])
@@ -33,19 +33,15 @@ def divide(f: Function, job: Ref) -> None:
     with f.when(rows * columns > 1):
         items.set(job.items)
     with f.when(threads > 1):
-        wanted = threads * launch.tasks_per_thread
+        wanted = threads * current.tasks_per_thread
         items.set(items.max(wanted.ceil_div(outer).min(job.items)))
-        row_units, column_units = (
-            job.m.ceil_div(launch.row_unit),
-            job.n.ceil_div(launch.column_unit),
-        )
-        with f.when(launch.second_driver.ne(0)):  # a triangle's columns are dealt in equal pairs
+        row_units, column_units = (job.m.ceil_div(current.mr), job.n.ceil_div(current.nr))
+        with f.when(current.triangular.ne(0)):  # a triangle's columns are dealt in equal pairs
             columns.set(columns.round_up(threads * 2).min(column_units))
         with f.repeat() as leave_if:
             tasks = outer * items * rows * columns
-            leave_if(
-                (tasks >= wanted) & (tasks % threads).eq(0) | (tasks >= wanted.max(threads * 8))
-            )
+            balanced = (tasks >= wanted) & (tasks % threads).eq(0)
+            leave_if(balanced | (tasks >= wanted.max(threads * 8)))
             # Each block of rows reads or packs B again, which very few rows cannot pay for.
             tall = job.m >= (rows + 1) * _LEAST_ROWS
             more_rows = (rows < row_units) & (tall | (tasks < threads))
@@ -54,7 +50,7 @@ def divide(f: Function, job: Ref) -> None:
             # Halve the longer side, as each cut reads the other operand once more. Columns come in
             # coarse units, so they are cut only while that leaves them even.
             even = (column_units % (columns + 1)).eq(0) | (column_units >= columns * 8)
-            wider = job.n * rows > job.m * columns * launch.row_weight
+            wider = job.n * rows > job.m * columns * current.row_weight
             cut_columns = more_columns & (wider & (even | ~tall) | ~more_rows)
             columns.set(columns + cut_columns.to(I64))
             rows.set(rows + (~cut_columns).to(I64))
@@ -63,16 +59,12 @@ def divide(f: Function, job: Ref) -> None:
 
 
 @dataclass(frozen=True)
-class RunTask(Routine):
+class RunTask(RunsTask):
     """Tasks are numbered by batch, then columns, then rows, so neighbours share a block of B."""
 
-    parameters = (POINTER, I64, I64, I64)  # as `Tasks.run_task` takes them
-
-    def emit(
-        self, f: Function, job_address: Value, number: Value, seat: Value, is_first: Value
-    ) -> None:
-        job, block = Ref(f, job_address, Job), Ref.on_stack(f, Block)
-        launch, rest = Ref(f, job.launch, Launch), f.variable(number)
+    def emit(self, f: Function, work: Address, task: Value, thread: Value, is_first: Value) -> None:
+        job, block = Ref(f, work, Job), Ref.on_stack(f, Block)
+        current, rest = Ref(f, job.current, Pass), f.variable(task)
 
         def share(size: Value, unit: Value, blocks: Value) -> tuple[Value, Value]:
             start, stop = f.variable(0), f.variable(size)
@@ -84,21 +76,21 @@ class RunTask(Routine):
                 stop.set((start + (each + (index < extra).to(I64)) * unit).min(size))
             return start.get(), stop - start
 
-        notes = Ref(f, job.scratch + job.scratch_stride * seat, Notes)
+        notes = Ref(f, job.scratch + job.scratch_stride * thread, Notes)
         with f.when(is_first.ne(0)):
             notes.packed.start, notes.kept.start, notes.unreported = -1, -1, 0
-        with f.when(launch.rows_first.ne(0)):  # swap the two lowest digits of the number
+        with f.when(current.rows_first.ne(0)):  # swap the two lowest digits of the number
             blocks = job.row_blocks * job.column_blocks
             row, column = rest % blocks // job.column_blocks, rest % job.column_blocks
             rest.set(rest // blocks * blocks + column * job.row_blocks + row)
-        block.seat = seat
-        block.row, block.rows = share(job.m, launch.row_unit, job.row_blocks)
-        with f.when(launch.second_driver.ne(0)):  # the tallest, the shortest, the next tallest...
+        block.thread = thread
+        block.row, block.rows = share(job.m, current.mr, job.row_blocks)
+        with f.when(current.triangular.ne(0)):  # the tallest, the shortest, the next tallest...
             place = rest % job.column_blocks
             column = (place & 1).eq(0).select(job.column_blocks - 1 - place // 2, place // 2)
             rest.set(rest - place + column)
-        block.column, block.columns = share(job.n, launch.column_unit, job.column_blocks)
-        with f.when(launch.second_driver.ne(0) & (block.row >= block.column + block.columns)):
+        block.column, block.columns = share(job.n, current.nr, job.column_blocks)
+        with f.when(current.triangular.ne(0) & (block.row >= block.column + block.columns)):
             f.ret()  # it lies under the diagonal
         first_item, block.items = share(job.items, f.constant(1), job.item_blocks)
         with f.loop(0, job.slots) as slot:
@@ -110,4 +102,4 @@ class RunTask(Routine):
             with f.loop(0, job.slots) as slot:
                 block.matrix[slot] += job.views[slot].batch[axis] * index
         with standard_floats(f):
-            f.call_address(job.driver, None, job_address, block.address, notes.address)
+            f.run_at(current.driver, Driver, job=job, block=block, scratch=notes)

@@ -1,0 +1,32 @@
+"""What `lowgemm.compat`, `lowgemm.torch` and `lowgemm.dask` may use beyond the public names."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from lowgemm.api import checks
+from lowgemm.api.matmul import CONTEXT
+from lowgemm.api.multiply import as_workspace, run
+from lowgemm.cpu.backend import CPU
+from lowgemm.cpu.binding import flat_buffers, regroup
+from lowgemm.dispatch import planning, routes
+from lowgemm.dispatch.registry import Choice
+from lowgemm.dispatch.true_sums import TrueSums
+from lowgemm.model.call import Call, Context
+
+__all__ = ["CONTEXT", "Choice", "as_workspace", "checked", "flat_buffers", "regroup", "run"]
+
+workspace_bytes = functools.partial(planning.workspace_bytes, CPU)
+
+
+def checked(call: Call) -> Call:
+    """A call on host arrays, or on `Shaped` ones, in the form that the engine takes."""
+    checks.check_all_labels(call)
+    return checks.checked(CPU.adopt(call, CONTEXT)[0])
+
+
+def python_integers(call: Call, context: Context) -> Any:
+    """The sums of a checked call, however large."""
+    again = functools.partial(routes.run, CPU, context=context)
+    return TrueSums(CPU, again, planning.plan(CPU, call)[0], None).form(call)

@@ -1,0 +1,1 @@
+"""From sums to results, by the list of operations in a problem."""

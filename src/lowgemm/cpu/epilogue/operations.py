@@ -1,0 +1,102 @@
+"""Each operation of `model/epilogue.py` as vector code. `reference.py` defines the results."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from lowgemm.cpu.codegen import Ref, Value
+from lowgemm.cpu.epilogue.activations import ACTIVATIONS
+from lowgemm.cpu.epilogue.check import check
+from lowgemm.cpu.epilogue.site import Site
+from lowgemm.cpu.epilogue.top import top
+from lowgemm.cpu.operands.quantizing import TERMS_BYTES, RowTerms
+from lowgemm.model.epilogue import Operation
+from lowgemm.model.formats import F32, F64, I32, I64, Format
+from lowgemm.model.geometry import Slot
+
+_JUST_UNDER_HALF = 0.5 - 2**-54  # adding 0.5 itself would round 0.49999999999999994 up
+
+
+def _product(at: Site, x: Value, operation: Operation) -> Value:
+    return functools.reduce(Value.__mul__, at.operands(operation, like=x))
+
+
+def _clamp(at: Site, x: Value, operation: Operation) -> Value:
+    low, high = at.operands(operation)
+    return x.max(low).min(high)
+
+
+def _round_away(at: Site, x: Value, operation: Operation) -> Value:
+    return (x + x.like(_JUST_UNDER_HALF).intrinsic("copysign", x)).to(operation.option)
+
+
+def _fixed_point(at: Site, x: Value, operation: Operation) -> Value:
+    def scaled(x: Value, q: Value, exponent: Value, low: Value, high: Value) -> Value:
+        if operation.option == "single":
+            whole = _shift_ties_up(x * q, -exponent + 31)
+        else:
+            high_word = _shift_ties_up(x * q, -exponent.max(0) + 31).min(2**31 - 1).max(-(2**31))
+            whole = _shift_ties_away(high_word, -exponent.min(0))
+        return whole.max(low).min(high)
+
+    alternate = zip(*map(_even_and_odd, (x, *at.operands(operation))), strict=True)
+    even, odd = (scaled(*lanes) for lanes in alternate)
+    return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32)
+
+
+def _even_and_odd(x: Value) -> tuple[Value, Value]:
+    """Alternate lanes as int64. From int32 that needs no shuffle, as widening in order would."""
+    if x.lanes == 1:
+        return x.to(I64), x.to(I64)
+    if x.format == I32:
+        return (x.view(I64) << 32) >> 32, x.view(I64) >> 32
+    return x.shuffle(range(0, x.lanes, 2)), x.shuffle(range(1, x.lanes, 2))
+
+
+def _shift_ties_up(x: Value, bits: Value) -> Value:
+    return (x + ((bits.like(1) << bits) >> 1)) >> bits
+
+
+def _shift_ties_away(x: Value, bits: Value) -> Value:
+    negative_tie = (x >> 63) & -bits.min(1)  # -1 for a negative x, unless nothing is shifted out
+    return _shift_ties_up(x + negative_tie, bits)
+
+
+def _restore(at: Site, x: Value, operation: Operation) -> Value:
+    """x * (the row's scale * scale) + centred * (row @ mean), plus the bias if there is one."""
+
+    def real(format: Format, row_scale: Value, shift: Value) -> Value:
+        scale, centred, *bias = at.operands(operation, like=shift)
+        return sum(bias, x.to(format) * (row_scale * scale) + shift * centred).to(F32)
+
+    terms = Ref(at.f, at.patch.row_terms + at.row * TERMS_BYTES, RowTerms)
+    usual = real(F32, terms.scale, terms.shift)
+    if not at.careful:
+        return usual
+    extreme = real(F64, terms.scale.to(F64) / terms.gain, terms.wide_shift)
+    chosen: Value = terms.extreme.ne(0).select(extreme, usual)
+    return chosen
+
+
+def _store(at: Site, x: Value, operation: Operation) -> Value:
+    at.windows[Slot.OUT].store(at.span, at.row, x)
+    return x
+
+
+OPERATIONS: dict[str, Callable[[Site, Value, Operation], Value]] = {
+    "add": lambda at, x, operation: x + _product(at, x, operation),
+    "multiply": lambda at, x, operation: x * _product(at, x, operation),
+    "convert": lambda at, x, operation: x.to(operation.option),
+    "clamp": _clamp,
+    "round_even": lambda at, x, _: x.nearest_integer(),
+    "round_away": _round_away,
+    "saturate": lambda at, x, _: x.max(-(2**31)).min(2**31 - 1).nearest_integer(),
+    "fixed_point": _fixed_point,
+    "activation": lambda at, x, operation: ACTIVATIONS[operation.option](x),
+    "restore": _restore,
+    "distance": lambda at, x, operation: x + x - Value.__add__(*at.operands(operation)),
+    "check": check,
+    "top": top,
+    "store": _store,
+}

@@ -1,0 +1,59 @@
+"""The operation that ends a search: it stores no scores, and keeps each query's best in a heap.
+
+A candidate is one int64: its rank above the complement of its index, so that the greatest is the
+best and, of equals, the first. That order is total, so the result does not depend on threads.
+
+It has three operands. `threshold` is a rank that k candidates have reached. Threads overwrite it
+freely, since any one's is a valid bound. `heap` is the address of a query's record: k, the index of
+the corpus's first row in this call, and then a heap of k candidates for each thread, least first.
+`index` is each column's number in this call.
+"""
+
+from __future__ import annotations
+
+from lowgemm.cpu.codegen import POINTER, Function, Value
+from lowgemm.cpu.epilogue.site import Site
+from lowgemm.model.epilogue import Operation
+from lowgemm.model.formats import I32, I64
+
+HEADER = 2  # the int64 fields before a record's heaps
+
+
+def _ranks(x: Value) -> Value:
+    """int32 that grows as x does. Adding 0 turns -0 into 0."""
+    if not x.format.is_float:
+        return x
+    bits = (x + 0).view(I32)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def top(at: Site, x: Value, operation: Operation) -> Value:
+    f, rank, (threshold, heaps, indices) = at.f, _ranks(x), operation.operands
+    hopeful = rank >= at.read(threshold)
+    with f.when(hopeful.any()):
+        f.store(spilled := f.stack(rank.nbytes), rank)
+        with f.each_lane(hopeful, at.span.count) as lane:
+            own, bound = f.load(spilled + lane * I32.itemsize, I32), at.element(threshold, lane)
+            with f.when(own >= f.load(bound, I32)):
+                record = f.load(at.element(heaps, lane), POINTER)
+                k, first = f.load(record), f.load(record + 8)
+                index = first + f.load(at.element(indices, lane), I32).to(I64)
+                heap = record + (at.block.thread * k + HEADER) * 8
+                candidate = (own.to(I64) << 32) | (~index & 0xFFFFFFFF)
+                with f.when(candidate > f.load(heap)):
+                    _replace_least(f, heap, k, candidate)
+                    f.store(bound, (f.load(heap) >> 32).to(I32).max(f.load(bound, I32)))
+    return x
+
+
+def _replace_least(f: Function, heap: Value, k: Value, candidate: Value) -> None:
+    hole = f.variable(0)
+    with f.repeat() as leave_if:
+        left = hole * 2 + 1
+        leave_if(left >= k)
+        right = (left + 1).min(k - 1)
+        child = (f.load(heap + right * 8) < f.load(heap + left * 8)).select(right, left)
+        leave_if(f.load(heap + child * 8) >= candidate)
+        f.store(heap + hole * 8, f.load(heap + child * 8))
+        hole.set(child)
+    f.store(heap + hole * 8, candidate)

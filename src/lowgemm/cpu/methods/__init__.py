@@ -1,0 +1,1 @@
+"""The ways of multiplying. Each is written once, for every `Dot`."""

@@ -1,0 +1,188 @@
+"""The method for rows that are costly to pack: they stay in cache, and a packed B streams past.
+
+`tiled` packs A again for each block of B. Quantizing a row costs far more than copying it, and
+needs the whole row, so a linear layer does that once, for a block of rows that fills half of L2.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from lowgemm.cpu import host, isa
+from lowgemm.cpu.codegen import Function, Value
+from lowgemm.cpu.epilogue.routine import Epilogue
+from lowgemm.cpu.epilogue.site import Patch
+from lowgemm.cpu.isa.base import Dot, Isa, TileCall
+from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.methods.cost import COSTS
+from lowgemm.cpu.methods.driver import Driver, Task
+from lowgemm.cpu.methods.grouped_tile import GroupedTile, SumGroups
+from lowgemm.cpu.methods.schedule import (
+    UNLIMITED,
+    Schedule,
+    ceil_div,
+    fit,
+    lay_out_scratch,
+    padded_stride,
+)
+from lowgemm.cpu.methods.tile import Run, Tile, strips
+from lowgemm.cpu.operands import grouped, panels
+from lowgemm.cpu.operands.packing import Order, Pack
+from lowgemm.cpu.operands.panels import round_up
+from lowgemm.cpu.operands.reader import Reader
+from lowgemm.model.epilogue import STRIDED
+from lowgemm.model.formats import F32, I8
+from lowgemm.model.problem import Problem, rounded_depth
+from lowgemm.model.weights import GROUP_UNIT, HADAMARD, MAX_FEATURES
+
+_MAX_MC = 384  # more rows would not make B's trip from memory any less noticeable
+# A model's weights seldom stay in cache between calls. Small ones count for half, since a thread
+# loses time on them where they do stay.
+_BYTES_PER_CYCLE, _SMALL_BYTES_PER_CYCLE = 10, 20
+
+
+@dataclass(frozen=True)
+class StreamDriver(Driver):
+    pack_a: Pack
+    tile: Tile | GroupedTile
+    sum_groups: SumGroups | None
+    a_offset: int
+    term_bytes: int
+
+    def multiply(self, f: Function, task: Task, item: Value) -> None:
+        dot, tile, slab, chunk = self.dot, self.tile, task.whole_depth(), task.current.chunk
+        a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab).origin
+        with task.unless_just_packed(a, task.block.row):
+            stride = task.line_stride * (dot.rows if dot.by_lane and not self.sum_groups else 1)
+            task.pack(self.pack_a, a, task.packed_a, stride, task.row_terms, slab)
+            if self.sum_groups:
+                lines = a._replace(origin=task.packed_a, line_stride=stride)
+                f.run(self.sum_groups, rows=lines, group=task.job.group, sums=task.for_method)
+
+        height, width = tile.shape
+        with f.loop(0, task.columns, chunk) as first:
+            task.report(task.rows * (task.columns - first).min(chunk), task.k)
+            for row, rows in strips(f, task.rows, height, 1 if self.sum_groups else dot.strip_unit):
+                with f.loop(first, (first + chunk).min(task.columns), width) as column:
+                    patch = Patch(
+                        *(row, rows, column, (task.columns - column).min(width)),
+                        sums=task.own_sums,
+                        sums_stride=task.sums_stride,
+                        row_terms=task.row_terms + row * self.term_bytes,
+                        column_sums=b + (task.block.column + column) * dot.line_sums.itemsize,
+                    )
+                    self._multiply_tile(f, task, b, patch)
+                    task.finish(item, patch)
+
+    def _multiply_tile(self, f: Function, task: Task, b: Value, patch: Patch) -> None:
+        dot, column, group = self.dot, task.block.column + patch.column, task.job.group
+        panel = b + panels.offset(dot, task.job.n) + column * panels.column_bytes(dot, task.k, 1)
+        call = TileCall(
+            *(patch.rows, patch.columns, task.k),
+            a=task.packed_a + patch.row * task.line_stride,
+            a_stride=task.line_stride,
+            panel=panel,
+            sums=patch.sums,
+            sums_stride=patch.sums_stride,
+            add=f.constant(0),
+            column_sums=patch.column_sums,
+            weight=f.constant(-self.a_offset),
+        )
+        if isinstance(self.tile, GroupedTile):
+            groups = task.k.ceil_div(group)
+            call = call._replace(panel=b + column * groups * self.tile.layout.column_bytes(group))
+            a_sums = task.for_method + patch.row * groups * F32.itemsize
+            f.run(self.tile, t=call, groups=groups, group=group, a_sums=a_sums)
+        else:
+            f.run(self.tile, t=call, run=Run.single(f))
+
+
+class Streaming(CpuKernel):
+    method = "stream"
+    reads_packed = takes_any_source = True
+    widens = False
+
+    @staticmethod
+    def suits(each: Isa, dot: Dot) -> bool:
+        """It never packs B, so it is of use only where it reads what `pack` or a layer makes."""
+        fits = panels.layout_of(dot) == panels.layout_of(isa.packer(I8)[1])
+        takes_all_bytes = I8 in dot.takes and not (dot.leaves or dot.b_values)
+        return takes_all_bytes and (fits or dot is grouped.dot())
+
+    def fits_packed(self, problem: Problem) -> bool:
+        has_groups = problem.b.format.scales
+        return self.dot is grouped.dot() if has_groups else super().fits_packed(problem)
+
+    def layout_refusal(self, problem: Problem) -> str | None:
+        if problem.k > rounded_depth(MAX_FEATURES):
+            return "keeps whole rows in cache, and these are too long"
+        return None if problem.packed else "needs a packed B"
+
+    def cost(self, problem: Problem) -> float:
+        """Rows that are only copied are left to `tiled`, which blocks K too."""
+        return math.inf if problem.source == STRIDED else super().cost(problem)
+
+    def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        if not problem.b.format.scales:
+            return super().readers(problem)
+        layout = grouped.GroupedLayout(self.dot, problem.b.format)
+        return Reader(problem.a.format, I8, layout.row_format), Reader.plain(layout.code_format)
+
+    def cycles(self, problem: Problem) -> float:
+        dot, (m, n, k) = self.dot, (problem.m, problem.n, problem.k)
+        steps = dot.step_cycles(max(m, 1), ceil_div(n, dot.lanes)) * ceil_div(k, dot.group)
+        steps *= COSTS.stream_grouped if problem.b.format.scales else 1
+        return COSTS.stream + steps + COSTS.stream_input * m * k + COSTS.stream_output * m * n
+
+    def shared_cycles(self, problem: Problem) -> float:
+        nbytes = problem.n * problem.k * problem.b.format.bits / 8
+        rate = _BYTES_PER_CYCLE if nbytes > host.caches().l2 // 2 else _SMALL_BYTES_PER_CYCLE
+        return max(problem.batch, 1) * max(self.cycles(problem), COSTS.stream + nbytes / rate)
+
+    def schedule(self, problem: Problem) -> Schedule:
+        target, dot, l2, (a, b) = self.target, self.dot, host.caches().l2, self.readers(problem)
+        scales = problem.b.format.scales
+        source = self.source(problem, in_panels=dot.by_lane and not scales)
+        tile: Tile | GroupedTile = GroupedTile(target, grouped.GroupedLayout(dot, problem.b.format))
+        if not scales:
+            kept = panels.element_format(b.values)
+            readers = Reader.plain(a.result), Reader(kept, kept, b.result)
+            tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=False)
+        driver = StreamDriver(
+            target=target,
+            dot=dot,
+            epilogue=Epilogue.of(target, problem, dot, a_offset=a.offset, folded=True),
+            accumulate=problem.accumulate,
+            pack_a=source.packer(a, Order.of_rows(problem.a)),
+            tile=tile,
+            sum_groups=SumGroups(target, a.result) if scales else None,
+            a_offset=a.offset,
+            term_bytes=source.term_bytes,
+        )
+        (height, width), depth = tile.shape, max(problem.k, HADAMARD)
+        mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
+        reach = round_up(scales.longest, HADAMARD) if scales else 0  # of the last group, past K
+        line_bytes = (source.line_length + reach) * a.result.itemsize
+        scratch = lay_out_scratch(
+            *(dot, height, round_up(width, target.vector_bytes // 2)),
+            lines=mc,
+            line_bytes=line_bytes,
+            has_sums=True,
+            row_terms=(mc + dot.lanes) * source.term_bytes,
+            for_source=source.scratch_bytes(round_up(mc, dot.lanes) * padded_stride(line_bytes)),
+            for_method=mc * (problem.k // GROUP_UNIT + 1) * F32.itemsize if scales else 0,
+        )
+        return Schedule(
+            *(driver, scratch),
+            mc=mc,
+            nc=UNLIMITED,
+            kc=UNLIMITED,
+            mr=height,
+            nr=width,
+            chunk=fit(problem.n, l2 // 8 // depth, width),
+            # Cutting the columns makes each thread pack the same rows, so rows are cut more
+            # readily, and many rows are cut less often.
+            tasks_per_thread=4 if problem.m <= 32 else 2,
+            row_weight=16,
+        )

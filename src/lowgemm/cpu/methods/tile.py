@@ -1,0 +1,201 @@
+"""The micro-kernel, or tile: a few rows of A times one panel of B."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
+from lowgemm.cpu.isa.base import Dot, TileCall
+from lowgemm.cpu.operands.reader import Reader
+from lowgemm.model.formats import I32, integer
+
+
+def store_sums(
+    f: Function,
+    rows: list[tuple[Value, list[Value]]],
+    add: bool,
+    last_count: Value | None = None,
+    stride: Value | None = None,
+) -> None:
+    """Write each row's vectors at its address, or add them to what is there."""
+    for address, vectors in rows:
+        for v, vector in enumerate(vectors):
+            at, count = address + v * vector.nbytes, last_count if vector is vectors[-1] else None
+            if add:
+                vector += f.load(at, vector.format, vector.lanes, count=count, stride=stride)
+            f.store(at, vector, count=count, stride=stride)
+
+
+def strips(
+    f: Function, rows: Value, most: int, unit: int, joined: Value | None = None
+) -> Iterator[tuple[Value, Value]]:
+    """(first row, height). The last two are evened out: a very short one is bound by its loads.
+
+    Where `joined` holds, the strips of full height come as one.
+    """
+    done = f.variable(0)
+    with f.repeat() as leave_if:
+        row = done.get()
+        left = rows - row
+        height = (left <= most).select(left, left.ceil_div(2).round_up(unit).min(most))
+        if joined is not None:
+            full = left - (left % most).eq(0).select(0, left % most + most)
+            height = (joined & (full > 0)).select(full, height)
+        yield row, height
+        done.set(row + height)
+        leave_if(done >= rows)
+
+
+class Run(NamedTuple):
+    """What `Tile` takes after a `TileCall`, to go on from one tile to the next."""
+
+    panel_stride: Value
+    ahead: Address  # what the first tile prefetches,
+    ahead_stride: Value  # how far on the next one starts,
+    pace: Value  # and how many bytes they move on for each element of K
+    unwanted: Value  # how many of the first columns may be left out
+
+    @classmethod
+    def single(cls, f: Function) -> Run:
+        """For one tile, with nothing to prefetch."""
+        zero = f.constant(0)
+        return cls(zero, f.constant(0, POINTER), zero, zero, zero)
+
+
+@dataclass(frozen=True)
+class Tile(Routine):
+    """Holds one loop for each tile shape up to `dot.rows` x `dot.vectors`.
+
+    Either the rows or the columns may be those of several whole tiles, which spares shallow ones
+    most of their overhead. It reads A in whole groups, so up to a group past `depth`; the panel is
+    zero there.
+    """
+
+    dot: Dot
+    a: Reader
+    b: Reader
+    folds: bool  # whether sums start from `weight` times the column sums
+    prefetches: bool
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.dot.rows, self.dot.columns
+
+    def emit(self, f: Function, t: TileCall, run: Run) -> None:
+        dot, whole = self.dot, t
+        if dot.own_tile:
+            with self.each_tile(f, whole, run) as (t, _):
+                return dot.emit_tile(f, t, self.a.result, self.b.result)
+        rows, columns = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
+        shape = (rows - 1) * dot.vectors + (columns - 1) // dot.lanes
+        for case in f.switch(shape, range(dot.rows * dot.vectors)):
+            height, width = case // dot.vectors + 1, case % dot.vectors + 1
+            with self.each_tile(f, whole, run, height == dot.rows, width == dot.vectors) as parts:
+                self._multiply(f, *parts, height, width)
+
+    @contextmanager
+    def each_tile(
+        self, f: Function, whole: TileCall, run: Run, down: bool = True, across: bool = True
+    ) -> Iterator[tuple[TileCall, Run]]:
+        """`down` and `across` say in which directions there may be more than one."""
+        dot = self.dot
+        if not (down or across):
+            yield whole, run
+            return
+        goes_down = whole.rows > dot.rows if down and across else f.constant(down, FLAG)
+        size = goes_down.select(whole.rows, whole.columns)
+        step = goes_down.select(dot.rows, dot.columns)
+        rows, columns = goes_down.select(dot.rows, 0), goes_down.select(0, dot.columns)
+        steps = {
+            "a": rows * whole.a_stride,
+            "panel": goes_down.select(0, run.panel_stride),
+            "sums": rows * whole.sums_stride + columns * dot.sums.itemsize,
+            "column_sums": columns * dot.line_sums.itemsize,
+        }
+        height, width = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
+        places = {name: f.variable(getattr(whole, name)) for name in steps}
+        left, ahead = f.variable(size), f.variable(run.ahead)
+        with f.repeat() as leave_if:
+            now = {name: place.get() for name, place in places.items()}
+            unwanted = left.eq(size).select(run.unwanted, 0)
+            tile = whole._replace(rows=height, columns=width, **now)
+            yield tile, run._replace(ahead=ahead.get(), unwanted=unwanted)
+            left.set(left - step)
+            leave_if(left <= 0)
+            ahead.set(ahead + run.ahead_stride)
+            for name, place in places.items():
+                place.set(place + steps[name])
+
+    def prefetch(self, f: Function, run: Run, k: Value) -> None:
+        if self.prefetches:
+            f.prefetch(run.ahead + k * run.pace)
+
+    def _multiply(self, f: Function, t: TileCall, run: Run, height: int, width: int) -> None:
+        dot = self.dot
+        starts = [dot.zero(f)] * width
+        if self.folds:
+            addresses = (t.column_sums + v * dot.lanes * I32.itemsize for v in range(width))
+            starts = [f.load(x, I32, dot.lanes) * t.weight.to(I32) for x in addresses]
+        rows = range(0, height, dot.rows_together)
+        accs = [[f.variable(dot.for_rows(start)) for start in starts] for _ in rows]
+
+        # A column of single vectors has too few sums to hide the dot's latency, so it takes two
+        # groups at a time. Floats must be summed in the same order by every tile.
+        paired = f.constant(0)
+        if width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
+            others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in rows]
+            paired = t.depth - t.depth % (2 * dot.group)
+            with f.loop(0, paired, 2 * dot.group) as k:
+                self.prefetch(f, run, k)
+                self._step(f, t, height, accs, k)
+                self._step(f, t, height, others, k + dot.group)
+            for [acc], [other] in zip(accs, others, strict=True):
+                acc.set(acc + other)
+        with f.loop(paired, t.depth, dot.group) as k:
+            self.prefetch(f, run, k)
+            self._step(f, t, height, accs, k)
+
+        finished = [
+            x for row in accs for x in zip(*(dot.rows_of(acc.get()) for acc in row), strict=True)
+        ]
+        results = [(t.sums + t.sums_stride * i, list(finished[i])) for i in range(height)]
+        for adding in f.either(t.add.ne(0)):
+            store_sums(f, results, adding, t.columns - (width - 1) * dot.lanes)
+
+    def _step(
+        self, f: Function, t: TileCall, height: int, accs: list[list[Variable]], k: Value
+    ) -> None:
+        dot, size, width = self.dot, self.b.stored.itemsize, len(accs[0])
+        group = t.panel + k * (width * dot.lanes * size)
+        addresses = (group + v * dot.elements * size for v in range(width))
+        columns = (self.b.load(f, address, dot.elements) for address in addresses)
+        factors = self._factors(f, t, height, k)
+        # The operand that takes fewer registers is held, and the other passes through.
+        if dot.by_lane:
+            held = list(factors)
+            for v, column in enumerate(columns):
+                for row, factor in zip(accs, held, strict=True):
+                    row[v].set(dot.multiply(f, row[v], factor, column))
+        else:
+            held = list(columns)
+            for row, factor in zip(accs, factors, strict=True):
+                for acc, column in zip(row, held, strict=True):
+                    acc.set(dot.multiply(f, acc, factor, column))
+
+    def _factors(self, f: Function, t: TileCall, height: int, k: Value) -> Iterator[Value]:
+        """For each accumulator's rows, their group at depth k, repeated across a vector."""
+        dot, size = self.dot, self.a.stored.itemsize
+        if not dot.by_lane:
+            for row in range(height):
+                yield self.a.broadcast(f, dot, t.a + t.a_stride * row + k * size)
+            return
+        vectors, together = -(-height // dot.lanes), dot.rows_together
+        for v in range(vectors):
+            address = t.a + (k * (vectors * dot.lanes) + v * dot.elements) * size
+            groups = self.a.load(f, address, dot.elements).view(integer(dot.group * size))
+            for row in range(0, min(height - v * dot.lanes, dot.lanes), together):
+                lanes = [*range(row, row + together)] * (dot.lanes // together)
+                yield groups.shuffle(lanes).view(self.a.result)

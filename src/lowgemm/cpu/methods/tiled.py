@@ -1,0 +1,250 @@
+"""The general method: B in packed panels, and register tiles down the rows of A."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from lowgemm.cpu import host
+from lowgemm.cpu.abi import Scratch
+from lowgemm.cpu.epilogue import routine as epilogue
+from lowgemm.cpu.epilogue.routine import Epilogue
+from lowgemm.cpu.isa.base import Dot, Isa
+from lowgemm.cpu.isa.wide import is_widened
+from lowgemm.cpu.methods import cost
+from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.methods.cost import COSTS
+from lowgemm.cpu.methods.mirror import Mirror
+from lowgemm.cpu.methods.schedule import (
+    UNLIMITED,
+    Schedule,
+    ceil_div,
+    fit,
+    is_far,
+    lay_out_scratch,
+    padded_stride,
+)
+from lowgemm.cpu.methods.tile import Tile
+from lowgemm.cpu.methods.tiled_driver import TiledDriver
+from lowgemm.cpu.operands import panels
+from lowgemm.cpu.operands.packing import Order, PackPanels
+from lowgemm.cpu.operands.panels import round_up
+from lowgemm.cpu.operands.reader import Reader
+from lowgemm.model.formats import BOOL
+from lowgemm.model.geometry import Step
+from lowgemm.model.problem import SIZE_CLASSES, Problem
+
+# Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
+_MAX_SUMS_BYTES = 2 << 20
+MAX_COLUMNS = 2048
+_TALL_BLOCK = 4096
+_MAX_KEPT_BYTES = 5 << 20  # of packed rows of A
+
+# More tasks even out the threads' work, but each one reads or packs B again. These were set by
+# hand, on two threads, with `benchmarks/cliffs.py`.
+_TASKS_PER_THREAD = {
+    "tall": 16,  # B is packed once for all of a thread's rows, so short tasks cost nothing
+    "usual": 4,
+    "sticky": 2,  # tasks that changed hands would lose their packed rows, or their cache lines
+    "deep": 1,  # each task packs B anew for every slab, which few rows cannot pay for twice
+}
+_TALL_ROWS = 512
+_ROW_WEIGHT_IF_TALL = 8
+
+
+class Tiled(CpuKernel):
+    method = "tiled"
+    reads_packed = True
+    deepest = 1 << 20  # of a slab
+
+    @staticmethod
+    def suits(isa: Isa, dot: Dot) -> bool:
+        return True
+
+    def layout_refusal(self, problem: Problem) -> str | None:
+        allowed, found = self.dot.b_values, problem.spans[1]
+        if allowed and not (found and allowed.holds(found)):
+            return "needs an operand of 7 bits, and a product large enough to scan it"
+        return None
+
+    def a_in_place(self, problem: Problem) -> bool:
+        dot, (a, _) = self.dot, self.readers(problem)
+        readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
+        readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
+        converts = bool(a.offset or a.stored == BOOL) and not host.has_spare_vector_pipes()
+        converts |= bool(a.shift or a.magnitudes)
+        return readable and not (converts and problem.n > 2 * dot.columns)
+
+    def _is_triangular(self, problem: Problem) -> bool:
+        """Mirroring an element costs about what 64 products do, so K must be deep enough."""
+        large = problem.m > 2 * self.dot.columns and problem.k >= 32 * self.dot.group
+        return problem.symmetric and large and problem.out.across == Step.UNIT
+
+    def multiplying_cycles(self, problem: Problem) -> float:
+        vectors, groups = ceil_div(problem.n, self.dot.lanes), ceil_div(problem.k, self.dot.group)
+        return self.dot.step_cycles(problem.m, vectors) * groups
+
+    def scratch(self, **sizes: Any) -> Scratch:
+        return lay_out_scratch(self.dot, **sizes)
+
+    def _packing_a(self, problem: Problem) -> cost.Packing:
+        pack = cost.pack_panels if self.dot.by_lane else cost.pack_lines
+        return pack(self.target, self.dot, problem.a, problem.m, problem.k)
+
+    def _packing_b(self, problem: Problem) -> cost.Packing:
+        return cost.pack_panels(self.target, self.dot, problem.b.transposed(), problem.n, problem.k)
+
+    def repeated_cycles(self, problem: Problem) -> float:
+        one_panel = problem.n <= self.dot.columns and not problem.packed
+        return self._packing_b(problem).cycles * one_panel
+
+    def cycles(self, problem: Problem) -> float:
+        dot, m, n = self.dot, problem.m, problem.n
+        strips, vectors = ceil_div(m, dot.rows), ceil_div(n, dot.lanes)
+        across = ceil_div(vectors, dot.vectors)
+        cycles = COSTS.tiled + self.multiplying_cycles(problem)
+        cycles += COSTS.tiled_tile * strips * across
+        cycles += COSTS.tiled_store * m * vectors * dot.registers
+        if vectors == 1 and self.a_in_place(problem):  # each broadcast serves only one multiply
+            flips = self.readers(problem)[0].offset
+            each = COSTS.tiled_flipped_broadcast if flips else COSTS.tiled_broadcast
+            cycles += each * m * ceil_div(problem.k, dot.group)
+        if problem.k % dot.group:  # the last band is copied, and B is packed with masks
+            cycles += COSTS.tiled_ragged_row * min(m, 256) + COSTS.tiled_ragged_vector * vectors
+        if self._is_triangular(problem):
+            cycles *= 0.5 + 0.5 * dot.columns / n
+        if not problem.packed:
+            cycles += self._packing_b(problem).cycles
+        if not self.a_in_place(problem):
+            cycles += self._packing_a(problem).cycles
+        return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
+
+    def line_bytes(self, problem: Problem, depth: int) -> int:
+        """Of a packed row of A."""
+        return depth * self.readers(problem)[0].result.itemsize
+
+    def _block(self, problem: Problem) -> tuple[int, int]:
+        """The depth and the columns of a block of B, which fills half of L2.
+
+        A deep one saves passes over the sums. A wide one saves passes over A, and reads a row-major
+        B in longer runs, which matters most with few rows.
+        """
+        dot, b = self.dot, self.readers(problem)[1]
+        stored = panels.element_format(b.values) if problem.packed else b.result
+        room = host.caches().l2 // 2 // stored.itemsize
+        across = 4  # panels
+        if problem.packed and problem.m <= 2 * dot.rows:
+            across = 1  # nothing is reused, so they pass whole, as they are stored
+        elif not problem.packed and problem.m <= 128 and self._packing_b(problem).order.is_across:
+            across = 16
+        widest = fit(problem.n, across * dot.columns, dot.columns)
+        deepest = min(room // widest, dot.max_steps * dot.group, self.deepest)
+        depth = fit(problem.k, deepest, dot.elements)
+        return depth, fit(problem.n, min(room // depth, MAX_COLUMNS), dot.columns)
+
+    def _kept_rows(self, problem: Problem) -> int:
+        """How many packed rows of A serve all blocks of B, or 0 if that would save nothing.
+
+        B is then packed again for each such block of rows.
+        """
+        depth, columns = self._block(problem)
+        if self.a_in_place(problem) or self._is_triangular(problem):
+            return 0
+        slabs = ceil_div(max(problem.k, 1), depth)
+        rows = _MAX_KEPT_BYTES // (slabs * padded_stride(self.line_bytes(problem, depth)))
+        pays = problem.n > columns and rows >= 2 * columns and problem.k < SIZE_CLASSES[-1]
+        return rows * pays
+
+    def schedule(self, problem: Problem) -> Schedule:
+        dot, driver, (depth, columns) = self.dot, self.driver(problem), self._block(problem)
+        # A band's sums and its copy of A stay in L1, but transposing takes whole cache lines of A.
+        sums_bytes = padded_stride(columns * dot.sums.itemsize)
+        line_bytes = self.line_bytes(problem, depth)
+        row_bytes = sums_bytes * bool(driver.epilogue) + padded_stride(line_bytes)
+        band = max(2 * dot.rows, fit(problem.m, host.caches().l1 // 2 // row_bytes, dot.rows))
+        if driver.pack_a.order.is_across:
+            band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
+
+        # A very tall A passes once, in storage order, at the price of packing B for each block.
+        # A shallow product is bound by its stores, so threads take whole rows of the result: side
+        # by side, they would fault in the same pages and prefetch each other's cache lines.
+        shallow = problem.k <= min(32 * dot.group, problem.m) and problem.m > 16
+        cheap = problem.packed or 4 * self._packing_b(problem).cycles < self.cycles(problem)
+        shallow &= cheap and not driver.triangular
+        rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
+        rows, summed, lines = round_up(_TALL_BLOCK, band) if rows_first else UNLIMITED, band, band
+        if problem.k > depth:
+            rows = summed = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
+        if driver.keeps_a:
+            rows = fit(problem.m, min(rows, self._kept_rows(problem)), band)
+            rows_first, lines = True, rows * ceil_div(max(problem.k, 1), depth)
+        b_bytes = depth * columns * driver.tile.b.stored.itemsize + dot.overrun
+        scratch = self.scratch(
+            rows=summed,
+            columns=columns,
+            lines=lines,
+            line_bytes=line_bytes,
+            b=0 if problem.packed else b_bytes,
+            has_sums=bool(driver.epilogue),
+        )
+
+        tall = problem.k <= depth and problem.m > _TALL_ROWS and not (driver.keeps_a or shallow)
+        sticky = shallow or driver.keeps_a or driver.triangular
+        deep = problem.k > depth and problem.n <= columns and problem.m <= _TALL_ROWS
+        cases = {"deep": deep and not problem.packed, "tall": tall, "sticky": sticky, "usual": True}
+        mirror = Mirror(self.target, dot, None, False, problem.out.format.itemsize)
+        return Schedule(
+            *(driver, scratch),
+            mc=rows,
+            nc=columns,
+            kc=depth,
+            mr=dot.rows,
+            nr=dot.columns,
+            band=band,
+            tasks_per_thread=_TASKS_PER_THREAD[next(filter(cases.get, cases))],
+            row_weight=MAX_COLUMNS if shallow else _ROW_WEIGHT_IF_TALL if tall else 1,
+            rows_first=rows_first,
+            triangular=driver.triangular,
+            mirror=mirror if driver.triangular and problem.stores else None,
+        )
+
+    def driver(self, problem: Problem) -> TiledDriver:
+        target, dot, (a, b) = self.target, self.dot, self.readers(problem)
+        in_place, finish, pack_b = self.a_in_place(problem), None, None
+        if problem.packed:
+            stored = panels.element_format(b.values)
+            from_panel = Reader(stored, stored, b.result)
+        else:
+            summing = bool(a.offset or problem.a_zero)
+            pack_b = PackPanels(target, dot, b, self._packing_b(problem).order, summing)
+            from_panel = Reader.plain(b.result)
+        # Where the tile converts A itself, the rare copy of A must leave it unconverted.
+        to_band = Reader.plain(panels.element_format(a.stored)) if in_place else a
+        pack_a = self.source(problem, dot.by_lane).packer(to_band, self._packing_a(problem).order)
+        keeps = bool(self._kept_rows(problem))
+        # Multiplies hide L3's latency in a tile. A copy has none, so it prefetches from L3 too.
+        far = is_far(problem.m, problem.k, a.stored.itemsize * (1 if in_place else 8))
+        prefetches = keeps or (far and pack_a.order is Order.ALONG_LINES)
+        from_band = a if in_place else Reader.plain(a.result)
+        folds = bool(a.offset) and not is_widened(dot)  # the correction would not fit int32
+        tile = Tile(target, dot, from_band, from_panel, folds=folds, prefetches=prefetches)
+        if epilogue.is_needed(problem, dot):
+            finish = Epilogue.of(target, problem, dot, a_offset=a.offset, folded=folds)
+        # A deep tile can afford a call of its own, and its stores then drain under the next tile.
+        triangular = self._is_triangular(problem)
+        drains = problem.k >= 32 * dot.group and problem.stores and problem.out.format.itemsize > 1
+        return TiledDriver(
+            target=target,
+            dot=dot,
+            epilogue=finish,
+            accumulate=problem.accumulate,
+            tile=tile,
+            pack_a=pack_a,
+            pack_b=pack_b,
+            a_in_place=in_place,
+            keeps_a=keeps,
+            a_offset=a.offset,
+            finishes_tiles=finish is not None and (triangular or drains),
+            strip_unit=dot.strip_unit,
+            triangular=triangular,
+        )

@@ -1,0 +1,1 @@
+"""Reading, scanning and packing operands, and the sources that rows of A come from."""

@@ -1,0 +1,117 @@
+"""Loading an operand's elements as the type that a dot instruction takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lowgemm.cpu.codegen import Function, Span, Value, shuffles
+from lowgemm.cpu.isa.base import Dot
+from lowgemm.model.formats import BOOL, I8, I32, I64, U8, Format, integer
+
+
+@dataclass(frozen=True)
+class Reader:
+    stored: Format  # in memory
+    values: Format  # the narrowest type that holds them
+    result: Format
+    shift: int = 0  # the low bits to drop, for an estimate
+    magnitudes: bool = False  # whether to drop the sign
+
+    @classmethod
+    def plain(cls, format: Format) -> Reader:
+        return cls(format, format, format)
+
+    @property
+    def offset(self) -> int:
+        """What reading adds to each value, where the dot wants the other signedness.
+
+        It acts as a zero point, and is taken out again through the other operand's sums.
+        """
+        return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
+
+    def lead_in(
+        self, f: Function, origin: Value, stride: Value, length: Value, lanes: int
+    ) -> Value:
+        """How many elements to take apart, so that the loads of all the rest are aligned.
+
+        NumPy aligns to 16 bytes only, and loads that straddle cache lines stream at half speed.
+        """
+        load = min(f.target.vector_bytes, lanes * self.stored.itemsize)
+        pays = (stride & (load - 1)).eq(0) & (length * self.stored.itemsize >= 4 * load)
+        return pays.select((-origin.to(I64) & (load - 1)) // self.stored.itemsize, 0)
+
+    def load_stored(
+        self,
+        f: Function,
+        address: Value,
+        lanes: int,
+        count: Value | None = None,
+        stride: Value | None = None,
+    ) -> Value:
+        """Lanes past `count` hold what converts to zero."""
+        return f.load(address, self.stored, lanes, count=count, stride=stride, fill=-self.offset)
+
+    def convert(self, f: Function, stored: Value) -> Value:
+        values = f.convert(stored, U8) if self.stored == BOOL else stored
+        values = values.without_low_bits(self.shift)
+        values = f.convert(values, U8 if self.values == BOOL else self.values)
+        if self.magnitudes:
+            return abs(values)
+        return f.convert(values ^ 0x80 if self.offset else values, self.result)
+
+    def load(
+        self,
+        f: Function,
+        address: Value,
+        lanes: int,
+        count: Value | None = None,
+        stride: Value | None = None,
+    ) -> Value:
+        values = self.convert(f, self.load_stored(f, address, lanes, count, stride))
+        if count is None or not (self.shift and self.offset):
+            return values
+        # No stored value is sure to convert to zero.
+        return (f.constant(range(lanes), I32) < count.min(lanes).to(I32)).select(values, 0)
+
+    def broadcast(self, f: Function, dot: Dot, address: Value, count: Value | None = None) -> Value:
+        """One group of a row of A, in every lane."""
+        group = self.load_stored(f, address, dot.group, count)
+        if self.stored.itemsize == self.result.itemsize:  # then the load itself can broadcast
+            return self.convert(f, shuffles.repeat(group, dot.lanes))
+        return shuffles.repeat(self.convert(f, group), dot.lanes)
+
+    def broadcast_end(self, f: Function, dot: Dot, address: Value, count: Value) -> Value:
+        """The short last group of a row that has a whole one. Its other elements are arbitrary."""
+        missing = (-count + dot.group) * self.stored.itemsize
+        word = f.load(address + -missing, integer(dot.group * self.stored.itemsize))
+        group = (word >> (missing * 8).to(word.format)).view(self.stored)
+        return self.convert(f, shuffles.repeat(group, dot.lanes))
+
+    def interleaved(
+        self,
+        f: Function,
+        dot: Dot,
+        origin: Value,
+        stride: Value,
+        depth: Span,
+        lines: Span,
+        gap: Value | None = None,
+    ) -> list[list[Value]]:
+        """Read a block whose lines lie side by side, as in a row-major B, or `gap` apart.
+
+        Returns, for each group of depth, vectors of n0k0 n0k1 n0k2 n0k3 | n1k0 ..., with zeros
+        past either edge. Only the last group may be short.
+        """
+        pitch = self.stored.itemsize if gap is None else gap
+        first = origin + depth.start * stride + lines.start * pitch
+        rows = []
+        for k in range(depth.width):
+            if depth.count is None or k <= depth.width - dot.group:
+                rows.append(self.load(f, first + stride * k, lines.width, lines.count, gap))
+            else:
+                exists = depth.count > k
+                address = first + exists.select(stride * k, 0)
+                rows.append(exists.select(self.load(f, address, lines.width, lines.count, gap), 0))
+        groups = (rows[k : k + dot.group] for k in range(0, depth.width, dot.group))
+        mixed = (shuffles.interleave(group, f.target.vector_bytes) for group in groups)
+        return [shuffles.split(vector, dot.elements) for vector in mixed]

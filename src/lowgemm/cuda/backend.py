@@ -1,0 +1,201 @@
+"""An NVIDIA GPU as a backend. It works on torch tensors, which CuPy's arrays become."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+import lowgemm.cuda  # noqa: F401  (names the extra if torch or Triton is missing)
+
+# isort: split
+import torch
+
+from lowgemm.cuda import interop, layer, tilings, uploads
+from lowgemm.cuda.grids import Grids
+from lowgemm.cuda.packed import PackedLines
+from lowgemm.model import devices, formats
+from lowgemm.model.backend import Backend, Planned
+from lowgemm.model.call import Call, Context
+from lowgemm.model.epilogue import STRIDED
+from lowgemm.model.formats import BOOL, I8, U8, U64, Format
+from lowgemm.model.geometry import Geometry, Shape, Shaped, Slot
+from lowgemm.model.kernel import Kernel
+from lowgemm.model.packed import Prepared
+from lowgemm.model.problem import Problem
+from lowgemm.model.ranges import Range
+from lowgemm.model.stages import Stage
+from lowgemm.model.weights import Weights
+
+_ADDENDS = (Slot.A_ZERO, Slot.B_ZERO, Slot.BIAS)
+
+
+class Gpu(Backend):
+    def calling(self, given: Call) -> Any:
+        """Also checks that all arrays that may be large are on one device."""
+        places = {
+            name: str(interop.device_of(getattr(x, "held", x))) if devices.on_gpu(x) else "the host"
+            for slot, (name, x) in enumerate(zip(Call._fields, given.arrays, strict=False))
+            if devices.on_gpu(x) or (slot <= Slot.OUT and x is not None)
+        }
+        if len(set(places.values())) > 1:
+            where = ", ".join(f"{name} is on {place}" for name, place in places.items())
+            raise ValueError(f"the arrays must be on one device, but {where}")
+        return interop.callers_stream(given.a)
+
+    def adopt(self, given: Call, context: Context) -> tuple[Call, Context]:
+        call, workspace = Call(*map(interop.as_tensor, given)), context.workspace
+        call = call._replace(b=call.b.held) if isinstance(call.b, Prepared) else call
+        if getattr(call.output, "source", STRIDED) == STRIDED:
+            _check_bytes(a=call.a, b=call.b)
+        if workspace is not None:
+            if not devices.on_gpu(workspace) or workspace.device != call.a.device:
+                raise ValueError(f"workspace must be on {call.a.device}, as a is")
+            if any(_overlap(workspace, x) for x in call.arrays):
+                raise ValueError("workspace overlaps another argument")
+        return call, context
+
+    def deliver(self, given: Call, result: Any, context: Context) -> Any:
+        if given.out is None:
+            return interop.like(given.a, result)
+        torch.autograd.graph.increment_version(result)  # so that autograd notices the write
+        if interop.needs_copy(given.out):
+            given.out[...] = interop.like(given.out, result)
+        return given.out
+
+    def as_workspace(self, buffer: Any) -> Any:
+        tensor = interop.as_tensor(buffer)
+        if not tensor.is_contiguous():
+            raise TypeError("workspace must be a contiguous buffer")
+        return tensor.view(-1).view(torch.int8)
+
+    def empty(self, like: Any, shape: Shape, format: Format) -> Any:
+        return like.new_empty(shape, dtype=getattr(torch, format.name))
+
+    def pack(self, b: Any) -> Any:
+        _check_bytes(b=b)
+        with interop.callers_stream(b):
+            return PackedLines(interop.as_tensor(b))
+
+    def pack_weights(self, weights: Weights, like: Any) -> Any:
+        if weights.group:
+            raise ValueError(
+                "on a GPU, Linear has 8 bits and no groups; "
+                f"this one has {weights.bits} and groups of {weights.group}"
+            )
+        return self.pack(torch.from_numpy(weights.codes).to(interop.device_of(like)).T)
+
+    def range_of(self, array: Any) -> Range:
+        """It waits for the GPU."""
+        if (format := formats.of(array)) in (BOOL, U64):
+            return Range.of_format(format)
+        signed = array if format.is_signed or format == U8 else array.long()
+        return Range(*map(int, signed.aminmax())) if array.numel() else Range(0, 0)
+
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tilings.KERNELS
+
+    def describe(self, call: Call, geometry: Geometry) -> tuple[Problem, dict[Slot, Range | None]]:
+        """Only what is on the host is read."""
+        device = interop.name_of(call.a.device)
+        problem = dataclasses.replace(Problem.of(call, geometry), device=device)
+        return problem, {x: Range.of_values(call[x]) for x in _ADDENDS if _is_on_host(call[x])}
+
+    def repeat(self, call: Call, context: Context) -> Any:
+        try:
+            grids = context.launches.get(_key(call))
+        except TypeError:  # an argument is of the wrong kind, and checking it will say how
+            return None
+        if grids is None or _overwrites_an_input(call):
+            return None
+        return self._launch(grids, _lowered(call), context)
+
+    def run(self, planned: Planned, context: Context) -> Any:
+        if _overwrites_an_input(planned.call):
+            return planned.call._replace(out=planned.call.out.clone())
+        assert isinstance(planned.kernel, tilings.Tiling)
+        # An upload has its own strides, and a layer's rows have become int8.
+        call = _lowered(planned.call)
+        arrays = [*call.by_slot()[: Slot.PARAMETERS], *_parameters(call)]
+        geometry = Geometry.of(arrays)
+        grids = Grids(planned.kernel, self.describe(call, geometry)[0], geometry, call.shape)
+        context.remember(_key(planned.call), grids)
+        return self._launch(grids, call, context)
+
+    def _launch(self, grids: Grids, call: Call, context: Context) -> Any:
+        if call.out is None:
+            call = call._replace(out=self.empty(call.a, grids.shape, grids.problem.out.format))
+        grids.launch([*call.arrays, *_parameters(call)], context.workspace)
+        return call.out
+
+    def stopwatch(self, problem: Problem) -> tuple[object, Any]:
+        clock = functools.partial(tilings.time_when_idle, problem.device)
+        return tilings.card(problem.device), clock
+
+
+GPU = Gpu()
+
+
+def _check_bytes(**operands: Any) -> None:
+    for name, x in operands.items():
+        if formats.find(x.dtype) not in (BOOL, I8, U8):
+            raise TypeError(
+                f"{name} has type {x.dtype}, but on a GPU lowgemm multiplies bool, int8 and "
+                "uint8; for floats call torch.matmul"
+            )
+
+
+def _is_on_host(addend: Any) -> bool:
+    return isinstance(addend, int | np.ndarray)
+
+
+def _lowered(call: Call) -> Call:
+    """With its addends on the device or as numbers, and with plain int8 for a layer's rows."""
+    device = call.a.device
+    addends = (uploads.addend(x, device) if isinstance(x, np.ndarray) else x for x in call[3:6])
+    call = Call(*call[: Slot.A_ZERO], *addends, *call[Slot.PARAMETERS :])
+    return call if call.source == STRIDED else layer.with_quantized_rows(call)
+
+
+def _parameters(call: Call) -> list[Any]:
+    return [*uploads.parameters(call.output, call.a.device).values()] if call.output else []
+
+
+def _signature(value: Any) -> Any:
+    """All that a launch depends on. The values of host addends count, as they bound the sums."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device, value.is_cuda
+    if isinstance(value, Shaped):
+        return value.shape, value.dtype
+    if isinstance(value, np.ndarray):
+        is_whole = formats.find(value.dtype) in formats.INTEGERS
+        return value.shape, value.strides, value.dtype, is_whole and Range.of_values(value)
+    return type(value), value
+
+
+def _key(call: Call) -> Any:
+    stage = call.output
+    if isinstance(stage, Stage):
+        forms = (
+            _signature(x) if devices.on_gpu(x) else (x.shape, x.dtype)
+            for x in stage.parameters.values()
+        )
+        stage = stage._native[0], *forms
+    return stage, *map(_signature, call.arrays), *call[Slot.PARAMETERS + 1 :]
+
+
+def _overlap(x: torch.Tensor, y: Any) -> bool:
+    if not isinstance(y, torch.Tensor):
+        return False
+    ours, theirs = x.untyped_storage(), y.untyped_storage()
+    return bool(
+        ours.data_ptr() < theirs.data_ptr() + theirs.nbytes()
+        and theirs.data_ptr() < ours.data_ptr() + ours.nbytes()
+    )
+
+
+def _overwrites_an_input(call: Call) -> bool:
+    inputs = (call.a, call.b, *(call[slot] for slot in _ADDENDS))
+    return call.out is not None and any(_overlap(call.out, x) for x in inputs)

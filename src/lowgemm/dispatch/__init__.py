@@ -1,0 +1,1 @@
+"""From a checked call to a backend: planning, the kernels on offer, and the route to take."""

@@ -1,0 +1,48 @@
+"""What becomes of each sum: a list of small operations, which any product may have.
+
+An operation takes the value so far, x, and elements of some of the call's arrays, and gives the
+next value. Each backend has one definition of each.
+
+    add, multiply   x + or x * the product of the operands, taken in the format of x
+    convert         x in the format that the option names
+    clamp           x, between the two operands
+    round_even      the nearest integer, ties to even
+    round_away      the nearest integer, ties away from zero, in the option's format
+    saturate        the nearest int32, ties to even
+    fixed_point     x scaled by a `Multiplier`, rounded as the option says, and clamped
+    activation      the function that the option names
+    restore         the real sum of quantized rows: see `Weights`
+    distance        2 * x less the two operands, which for squared norms is minus the l2 distance
+    check           stops the job unless x plus the operands fits: see `estimates.py`
+    top             offers x to a heap of the greatest: see `cpu/epilogue/top.py`
+    store           writes x to `out`
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from lowgemm.model.geometry import Slot
+
+
+class Operation(NamedTuple):
+    name: str
+    operands: tuple[Any, ...] = ()  # slots; a stage may also name its parameters
+    option: Any = None
+
+
+ADD_BIAS = Operation("add", (Slot.BIAS,))
+ADD_OUT = Operation("add", (Slot.OUT,))
+STORE = Operation("store")
+
+
+class Source(NamedTuple):
+    """Where the rows of A come from: "strided" memory, or "quantizing" the floats in it."""
+
+    name: str = "strided"
+    # Quantizing reads a float32 array: the `Weights`' balance and mean, each padded with zeros to
+    # whole blocks of the rotation, and then their `safe_row_scale`.
+    rotated: bool = False  # whether it first centres and rotates a row
+
+
+STRIDED = Source()

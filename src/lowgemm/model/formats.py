@@ -1,0 +1,112 @@
+"""Number formats. The engine knows values by these, and not by the types of NumPy or torch."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+
+class Encoding(enum.IntEnum):
+    BOOL = 0  # any bits but zeros stand for 1
+    UNSIGNED = 1
+    SIGNED = 2
+    FLOAT = 3
+
+
+class Scales(NamedTuple):
+    """Each group of values along K has a scale and a zero point of its own."""
+
+    format: Format
+    longest: int  # a bound on the size of a group, which itself is known only at run time
+
+
+class Format(NamedTuple):
+    name: str
+    bits: int
+    encoding: Encoding
+    exponent_bits: int = 0
+    scales: Scales | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return -(-self.bits // 8)
+
+    @property
+    def is_float(self) -> bool:
+        return self.encoding is Encoding.FLOAT
+
+    @property
+    def is_signed(self) -> bool:
+        return self.encoding is Encoding.SIGNED
+
+    @property
+    def sums(self) -> Format:
+        """In which products of such values are summed, unless a call asks for another."""
+        if self.is_float or self.scales:
+            return F32
+        return I32 if self.bits <= 8 else I64
+
+    @property
+    def in_numpy(self) -> bool:
+        return self.name in np.sctypeDict and self is not BF16
+
+    @property
+    def dtype(self) -> DType:
+        """Of a host array of such values. What NumPy lacks is a record of bits, named as this."""
+        return _dtype(self)
+
+    def __repr__(self) -> str:
+        return f"{self.name} with {self.scales}" if self.scales else self.name
+
+
+def integer(itemsize: int, signed: bool = False) -> Format:
+    name, encoding = ("int", Encoding.SIGNED) if signed else ("uint", Encoding.UNSIGNED)
+    return Format(f"{name}{8 * itemsize}", 8 * itemsize, encoding)
+
+
+BOOL = Format("bool", 8, Encoding.BOOL)
+I8, I16, I32, I64 = (integer(size, signed=True) for size in (1, 2, 4, 8))
+U8, U16, U32, U64 = map(integer, (1, 2, 4, 8))
+F16 = Format("float16", 16, Encoding.FLOAT, exponent_bits=5)
+BF16 = Format("bfloat16", 16, Encoding.FLOAT, exponent_bits=8)
+F32 = Format("float32", 32, Encoding.FLOAT, exponent_bits=8)
+F64 = Format("float64", 64, Encoding.FLOAT, exponent_bits=11)
+
+INTEGERS = (BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
+FLOATS = (F16, F32)  # that `matmul` takes and gives
+BY_NAME = {x.name: x for x in (*INTEGERS, F16, BF16, F32, F64)}
+
+
+@functools.cache
+def _dtype(format: Format) -> DType:
+    return np.dtype(format.name if format.in_numpy else [(format.name, f"u{format.itemsize}")])
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def find(dtype: Any) -> Format | None:
+    """The format of an array with this `dtype`, whichever library it is from, if we have one."""
+    if isinstance(dtype, Format):
+        return dtype
+    if fields := getattr(dtype, "names", None):
+        format = BY_NAME.get(fields[0])
+        return format if format and format.dtype == dtype else None
+    return BY_NAME.get(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."))
+
+
+def of(array: Any) -> Format:
+    """For an array that has been checked."""
+    format = find(array.dtype)
+    assert format, array.dtype
+    return format
+
+
+def result_of(a: Format, b: Format) -> Format:
+    """The default for a product."""
+    return a if a == b and a.is_float else max(a.sums, b.sums, key=lambda x: x.bits)
