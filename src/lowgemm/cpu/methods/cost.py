@@ -20,7 +20,7 @@ from lowgemm.model.geometry import Layout, Slot, Step
 from lowgemm.model.problem import Problem
 
 COSTS_FILE = Path(__file__).with_name("costs.json")
-_GATHER_BLOCK = 23
+_GATHER_BLOCK = 16  # elements that `ragged.load` gathers at a time, if they are bytes
 # Cycles for each byte of a result that one core's cache would have held. The fit times one thread,
 # so this was set by hand, from where a second thread starts to pay on shallow products.
 _HANDING_OVER = 0.04
