@@ -70,8 +70,6 @@ def test_dequantizing_to_bfloat16():
     assert torch.equal(
         lg.matmul(a, b.T, output=pickle.loads(pickle.dumps(stage)), out=out), expected
     )
-    with pytest.raises(TypeError, match="bfloat16 results are for torch tensors"):
-        lg.matmul(a.numpy(), b.T.numpy(), output=stage)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])

@@ -30,11 +30,11 @@ def matmul(
     `previous` is what `out` held, for a `Blend`. To accumulate, count it into `bias`.
     """
     a, b, bias = np.asarray(a), np.asarray(b), np.asarray(0 if bias is None else bias)
-    if a.dtype.kind == "f":
+    if "float" in a.dtype.name:
         with np.errstate(all="ignore"):
             real = a.astype(np.float64) @ b.astype(np.float64) + bias
             real = _blend(output, real, previous) if isinstance(output, Blend) else real
-            return np.asarray(real).astype(dtype or np.result_type(a, b))
+            return np.asarray(real).astype(dtype or (a.dtype if a.dtype == b.dtype else "f4"))
     total = exact_sum(a, b, a_zero, b_zero, bias)
     if output is None:
         default = np.int32 if a.itemsize == b.itemsize == 1 else np.int64

@@ -106,7 +106,7 @@ class Linear(Frozen):
         return layer
 
     def __call__(self, x: npt.ArrayLike) -> Any:
-        """float16 gives float16, a bfloat16 tensor gives bfloat16, and other types give float32."""
+        """float16 and bfloat16 give their own type, and other types give float32."""
         result = entry.enter(_CONTEXT, x, self._matrix, None, 0, 0, None, self._stage)
         return self.run(x, _CONTEXT) if result is None else result
 

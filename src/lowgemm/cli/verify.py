@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Array:
     """Floats are small whole numbers, so that their sums are exact in any order."""
-    if np.dtype(name).kind == "f":
+    if "float" in name:
         return rng.integers(-30, 30, shape).astype(name)
     limits = np.iinfo(name)
     values = rng.integers(limits.min, limits.max, shape, np.dtype(name), endpoint=True)
@@ -51,6 +52,9 @@ def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Arra
 def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
     family = kernel.dot.name.partition("_")[0]
     rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[family]
+    if family == "float32" and importlib.util.find_spec("ml_dtypes"):
+        importlib.import_module("ml_dtypes")
+        pairs = ["bfloat16 bfloat16", *pairs]
     narrow = kernel.method == "winograd" or kernel.dot.b_values
     for pair in pairs:
         for m, n, k in _SCANNED_SHAPES if narrow else _SHAPES:

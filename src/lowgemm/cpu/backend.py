@@ -58,7 +58,7 @@ class Cpu(Backend):
             for name, x in zip(Call._fields, arrays, strict=False):
                 if isinstance(x, np.ndarray) and np.may_share_memory(context.workspace, x):
                     raise ValueError(f"workspace overlaps {name}")
-        return Call(*arrays, *given[Slot.PARAMETERS :]), context
+        return Call(*map(_admitted, arrays), *given[Slot.PARAMETERS :]), context
 
     def deliver(self, given: Call, result: Any, context: Context) -> Any:
         if given.out is None:
@@ -84,7 +84,7 @@ class Cpu(Backend):
         return np.empty(shape, format.dtype)
 
     def pack(self, b: Any) -> Any:
-        matrices = b if b.ndim > 1 else b[:, None]
+        matrices = _admitted(b if b.ndim > 1 else b[:, None])
         if matrices.shape[-1] <= _FEW_COLUMNS or matrices.shape[-2] > wide.DEEPEST:
             copy = matrices.mT.copy().mT
             return copy if b.ndim > 1 else copy[:, 0]
@@ -139,15 +139,14 @@ class Cpu(Backend):
     def run(self, planned: Planned, context: Context) -> Any:
         call, problem, kernel = planned.call, planned.problem, planned.kernel
         assert isinstance(kernel, CpuKernel)
-        if not (problem.out.format.in_numpy or context.for_torch):
-            raise TypeError("bfloat16 results are for torch tensors, as NumPy has no such type")
+        if not (problem.out.format.is_named or context.for_torch):
+            raise TypeError(f"{problem.out.format} results are for tensors, or need ml_dtypes")
         checks: Any = [None]
         max_depth = min(self.max_depth(planned), planned.safe_depth)
         if not planned.is_safe:
             checks, max_depth = checking.choose(planned), kernel.max_depth(problem)
             if isinstance(checks, Call):
                 return checks
-        call = Call(*map(_admitted, call.arrays), *call[Slot.PARAMETERS :])
         key = launches.key_of(planned, context)
         for check in checks:
             # It is tried alone, so that what a check finds is about this call.
@@ -184,7 +183,9 @@ def _as_destination(out: Any) -> Array:
 
 
 def _admitted(array: Any) -> Any:
-    if not isinstance(array, np.ndarray) or (format := formats.of(array)).in_numpy:
+    """An array of a format that NumPy lacks, with the one `dtype` that the entry knows for it."""
+    format = formats.find(array.dtype) if isinstance(array, np.ndarray) else None
+    if format is None or format.in_numpy:
         return array
     arguments.admit(format.dtype)
     return array.view(format.dtype)

@@ -55,12 +55,17 @@ class Format(NamedTuple):
 
     @property
     def in_numpy(self) -> bool:
-        return self.name in np.sctypeDict and self is not BF16
+        return self.is_named and self is not BF16
+
+    @property
+    def is_named(self) -> bool:
+        """Whether NumPy knows its name. Importing `ml_dtypes` teaches it those that it lacks."""
+        return self.name in np.sctypeDict
 
     @property
     def dtype(self) -> DType:
-        """Of a host array of such values. What NumPy lacks is a record of bits, named as this."""
-        return _dtype(self)
+        """Of a host array of such values. One that has no name yet is a record of bits."""
+        return _dtype(self, self.is_named)
 
     def __repr__(self) -> str:
         return f"{self.name} with {self.scales}" if self.scales else self.name
@@ -80,13 +85,13 @@ F32 = Format("float32", 32, Encoding.FLOAT, exponent_bits=8)
 F64 = Format("float64", 64, Encoding.FLOAT, exponent_bits=11)
 
 INTEGERS = (BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
-FLOATS = (F16, F32)  # that `matmul` takes and gives
+FLOATS = (F16, BF16, F32)  # that `matmul` takes and gives
 BY_NAME = {x.name: x for x in (*INTEGERS, F16, BF16, F32, F64)}
 
 
 @functools.cache
-def _dtype(format: Format) -> DType:
-    return np.dtype(format.name if format.in_numpy else [(format.name, f"u{format.itemsize}")])
+def _dtype(format: Format, is_named: bool) -> DType:
+    return np.dtype(format.name if is_named else [(format.name, f"u{format.itemsize}")])
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -96,7 +101,7 @@ def find(dtype: Any) -> Format | None:
         return dtype
     if fields := getattr(dtype, "names", None):
         format = BY_NAME.get(fields[0])
-        return format if format and format.dtype == dtype else None
+        return format if format and _dtype(format, False) == dtype else None
     return BY_NAME.get(getattr(dtype, "name", None) or str(dtype).removeprefix("torch."))
 
 

@@ -248,7 +248,7 @@ class Dequantize(Stage):
 
     `scale`, `row_scale` and `bias` broadcast against the result, so a scale for each row has the
     shape (..., M, 1). `activation` is "relu", "relu6", "gelu", "gelu_tanh" or "silu".
-    `dtype` is float32, float16 or, for torch tensors, bfloat16.
+    `dtype` is float32, float16 or bfloat16.
     """
 
     __module__ = "lowgemm"

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from lowgemm.cpu.codegen import Function, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.model.formats import BOOL, F16, F32, I8, I16, I32, I64, U8, Format
+from lowgemm.model.formats import BOOL, F32, FLOATS, I8, I16, I32, I64, U8, Format
 
 
 class Bytes(Dot):
@@ -122,7 +122,7 @@ class Floats(Dot):
     """float32 sums, fused where the target has the instruction."""
 
     name = "float32"
-    takes = (F16, F32)
+    takes = FLOATS
     group = 1
     sums = F32
 

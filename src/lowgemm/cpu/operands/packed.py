@@ -87,7 +87,7 @@ class Panels(PackedMatrix):
 
     def plain(self) -> Array:
         dot, (*batch, depth, columns), format = self.dot, self.shape, formats.of(self)
-        plain, padded_depth = np.empty(self.shape, self.dtype), panels.column_bytes(dot, depth, 1)
+        plain, padded_depth = np.empty(self.shape, format.dtype), panels.column_bytes(dot, depth, 1)
         kept = panels.element_format(_factor(format, self.values))
         body = self.storage[..., panels.offset(dot, columns) :].view(kept.dtype)
         for first in range(0, columns if plain.size else 0, dot.columns):
