@@ -137,6 +137,8 @@ def test_a_layer_is_planned_forced_and_tuned_like_any_product(bits, monkeypatch)
             assert_allclose(layer.plan(x, kernel=candidate.name)(x), expected, 1e-5, 1e-5)
     with pytest.raises(lg.NoKernelError, match="does not take quantizing rows"):
         layer.plan(x, kernel="tiled")
+    with pytest.raises(TypeError, match="takes no b"):
+        plan(x, out)
     plan(x)
     forbid_the_general_path(monkeypatch)
     assert_array_equal(plan(x), layer(x))

@@ -148,9 +148,8 @@ def _check_stage(call: Call, shape: Shape) -> None:
             "for one scale a row, pass row_scale[:, None]"
         )
     for name, values in stage.parameters.items():
-        _check_broadcast(
-            f"{type(stage).__name__}'s {name}", tuple(values.shape), "the result's shape", shape
-        )
+        what = f"{type(stage).__name__}'s {name}"
+        _check_broadcast(what, tuple(values.shape), "the result's shape", shape)
 
 
 def _is_opaque(array: Any) -> bool:

@@ -54,6 +54,8 @@ class Plan:
         `workspace` is any writable, contiguous buffer of `workspace_bytes`, used by one call at a
         time. With it and `out`, the call allocates nothing large.
         """
+        if self._weights and b is not None:
+            raise TypeError("a layer's plan takes no b; pass out= and workspace= by name")
         context, out = self._context, self._out if out is None else out
         if workspace is not None:
             context = context._replace(workspace=as_workspace(workspace))
@@ -98,4 +100,5 @@ def _runner(call: Call, problem: Problem) -> Callable[[Candidate], Callable[[], 
     arrays = {n: as_array(n, x) for n in "ab" if isinstance(x := getattr(call, n), list | tuple)}
     out = call.out.clone() if hasattr(call.out, "clone") else copy.deepcopy(call.out)
     trial = call._replace(**arrays, out=out, overflow="wrap")
-    return lambda candidate: functools.partial(Plan(trial, problem, (candidate,)), trial.a, trial.b)
+    operands = trial[: 2 if call.source == STRIDED else 1]
+    return lambda candidate: functools.partial(Plan(trial, problem, (candidate,)), *operands)

@@ -10,7 +10,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.bench import peers
-from lowgemm.bench.peers import Call, module, tensor
+from lowgemm.bench.peers import Contender, module, tensor
 from lowgemm.model.formats import Array
 
 rng = np.random.default_rng(0)
@@ -18,8 +18,8 @@ integers = functools.partial(peers.integers, rng)
 
 
 class Case(NamedTuple):
-    ours: Call
-    peers: dict[str, Callable[[], Call]]  # making a call fails if its library is not installed
+    ours: Contender
+    peers: dict[str, Callable[[], Contender]]  # making a call fails if its library is not installed
     expected: Array
     products: float  # that the result needs, at the least
     nbytes: float  # that must be read or written, at the least
@@ -32,14 +32,14 @@ def _exact(a: Array, b: Array) -> Array:
 
 
 def _product(
-    a: Array, b: Array, right: Any = None, itemsize: int = 4, **others: Callable[[], Call]
+    a: Array, b: Array, right: Any = None, itemsize: int = 4, **others: Callable[[], Contender]
 ) -> Case:
     expected, right = _exact(a, b), b if right is None else right
     nbytes = a.nbytes + b.nbytes + expected.size * itemsize
     return Case(lambda: lg.matmul(a, right), others, expected, expected.size * a.shape[-1], nbytes)
 
 
-def _as_floats(a: Array, b: Array) -> Call:
+def _as_floats(a: Array, b: Array) -> Contender:
     """It is spared the conversion, and is exact while sums stay under 2**24."""
     left, right = a.astype(np.float32), b.astype(np.float32)
     return lambda: left @ right
@@ -56,7 +56,7 @@ def plain(m: int, n: int, k: int) -> Case:
     )
 
 
-def _then(call: Call, finish: Callable[[Any], Any]) -> Call:
+def _then(call: Contender, finish: Callable[[Any], Any]) -> Contender:
     return lambda: finish(call())
 
 
@@ -88,7 +88,7 @@ def packed(m: int, n: int, k: int, a_bits: int = 8, b_bits: int = 8) -> Case:
 def batched(batch: int, m: int, n: int, k: int) -> Case:
     a, b = integers(np.int8, batch, m, k), integers(np.int8, batch, k, n)
 
-    def torch_loop() -> Call:
+    def torch_loop() -> Contender:
         out, multiply = tensor(np.empty((batch, m, n), np.int32)), module("torch")._int_mm
         views = list(zip(tensor(a), tensor(b), out, strict=True))
         return lambda: ([multiply(x, y, out=z) for x, y, z in views], out)[1]
@@ -110,12 +110,12 @@ def requantize(m: int, n: int, k: int) -> Case:
     inputs = {"a": a, "as": one, "az": np.uint8(120)}
     inputs |= {"b": w.T.copy(), "bs": scale, "bz": np.zeros(n, np.int8)}
 
-    def torch() -> Call:
+    def torch() -> Contender:
         x = module("torch")._make_per_tensor_quantized_tensor(tensor(a), 1.0, 120)
         multiply = module("torch").ops.quantized.linear
         return functools.partial(multiply, x, peers.fbgemm_weight(w, scale), 1.0, 131)
 
-    def onnxruntime() -> Call:
+    def onnxruntime() -> Contender:
         return peers.onnx("QLinearMatMul", inputs | {"ys": one, "yz": np.uint8(131)}, "a", np.uint8)
 
     ours = functools.partial(lg.matmul, a, weight, a_zero=120, output=stage)
@@ -128,11 +128,11 @@ def linear(m: int, n: int, k: int, bits: int = 8) -> Case:
     given = lg.quantize(weight, bits=bits, signed=bits == 8, axis=0, group={4: 32}.get(bits))
     w, scale = given.values, given.scale.squeeze(1) if bits == 8 else given.scale
 
-    def torch() -> Call:
+    def torch() -> Contender:
         multiply = module("torch").ops.quantized.linear_dynamic
         return functools.partial(multiply, tensor(x), peers.fbgemm_weight(w, scale), False)
 
-    def onnxruntime() -> Call:
+    def onnxruntime() -> Contender:
         if bits == 8:
             inputs = {"x": x, "b": w.T.copy(), "s": scale}
             return peers.onnx("DynamicQuantizeMatMul", inputs, "x", "f4", domain="com.microsoft")
@@ -166,7 +166,7 @@ def wide(m: int, n: int, k: int, small: bool = False) -> Case:
     if small:
         a, b = rng.integers(0, 100, (m, k)), rng.integers(-100, 100, (k, n))
 
-        def torch() -> Call:
+        def torch() -> Contender:
             """It is told that the values fit a byte."""
             multiply, left, right = module("torch")._int_mm, tensor(a), tensor(b)
             return lambda: multiply(left.char(), right.char()).long()
@@ -180,7 +180,7 @@ def wide(m: int, n: int, k: int, small: bool = False) -> Case:
 def floats(m: int, n: int, k: int, dtype: Any = np.float32) -> Case:
     a, b = (rng.standard_normal(shape, np.float32).astype(dtype) for shape in ((m, k), (k, n)))
 
-    def torch(widen: bool) -> Call:
+    def torch(widen: bool) -> Contender:
         x, y = tensor(a), tensor(b)
         return (lambda: (x.float() @ y.float()).half()) if widen else lambda: x @ y
 

@@ -11,7 +11,7 @@ import numpy as np
 import lowgemm as lg
 from lowgemm.model.formats import Array
 
-Call = Callable[[], Any]
+Contender = Callable[[], Any]
 
 NAMES = ("torch", "onnxruntime", "numkong", "faiss")  # torch first: it and faiss bring OpenMP
 
@@ -29,7 +29,7 @@ def tensor(array: Array) -> Any:
     return module("torch").from_numpy(array)
 
 
-def torch_int8(a: Array, b: Array) -> Call:
+def torch_int8(a: Array, b: Array) -> Contender:
     multiply, left, right = module("torch")._int_mm, tensor(a), tensor(b)
     return lambda: multiply(left, right)
 
@@ -41,7 +41,9 @@ def fbgemm_weight(w: Array, scale: Array) -> Any:
     return torch.ops.quantized.linear_prepack(weight, None)
 
 
-def onnx(op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attributes: Any) -> Call:
+def onnx(
+    op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attributes: Any
+) -> Contender:
     """A one-node session. Inputs not named in `fed` are constants, so it prepacks them."""
     runtime, helper = module("onnxruntime"), module("onnx.helper")
     kind, feed = helper.np_dtype_to_tensor_dtype, {name: inputs[name] for name in fed}
@@ -64,13 +66,13 @@ def onnx(op: str, inputs: dict[str, Any], fed: str, result_type: Any, **attribut
     return lambda: session.run(None, feed)[0]
 
 
-def onnx_int8(a: Array, b: Array, fed: str) -> Call:
+def onnx_int8(a: Array, b: Array, fed: str) -> Contender:
     """Its fast path is uint8 by int8, so it is given A already shifted by a zero point of 128."""
     inputs = {"a": a.view(np.uint8) ^ 128, "b": b, "z": np.uint8(128)}
     return onnx("MatMulInteger", inputs, fed, np.int32)
 
 
-def numkong_dots(a: Array, w: Array, prepacked: bool = False) -> Call:
+def numkong_dots(a: Array, w: Array, prepacked: bool = False) -> Contender:
     """a @ w.T"""
     library = module("numkong")
 
@@ -81,7 +83,7 @@ def numkong_dots(a: Array, w: Array, prepacked: bool = False) -> Call:
     return lambda: library.dots_packed(a, packed if prepacked else pack())
 
 
-def faiss_search(queries: Array, corpus: Array, k: int, quantized: bool) -> Call:
+def faiss_search(queries: Array, corpus: Array, k: int, quantized: bool) -> Contender:
     faiss, depth = module("faiss"), corpus.shape[1]
     index = faiss.IndexFlatIP(depth)
     if quantized:

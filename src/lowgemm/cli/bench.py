@@ -40,7 +40,7 @@ def _limit_peers(threads: int) -> None:
     threadpool_limits(threads)
 
 
-def _is_right(case: Case, call: peers.Call) -> bool:
+def _is_right(case: Case, call: peers.Contender) -> bool:
     result = call()
     result = np.asarray(result.int_repr() if getattr(result, "is_quantized", False) else result)
     error, size = np.linalg.norm(result - case.expected), np.linalg.norm(case.expected)

@@ -19,26 +19,25 @@ _DRAFT_BYTES = 16 << 20
 _DRAFT_CYCLES = 3_000_000  # several times what planning takes, which a draft needs on every call
 
 
-class Check(NamedTuple):
+class CheckPass(NamedTuple):
     estimate: Estimate
     kernel: CpuKernel
     cycles: float
 
 
-def _priced(estimates: Iterable[Estimate], kernels: Sequence[Kernel] = ()) -> list[Check]:
+def _priced(estimates: Iterable[Estimate], kernels: Sequence[Kernel] = ()) -> list[CheckPass]:
     """Each that some kernel can compute, with the cheapest such kernel."""
     checks = []
     for estimate in estimates:
         problem = estimate.problem.rounded()
         best = rule.best(rule.judge_built_in(kernels or catalog.kernels(), problem, rule.BUILT_IN))
         if best and isinstance(kernel := best.kernel, CpuKernel):
-            checks += [Check(estimate, kernel, best.cost)] * (
-                kernel.max_depth(problem) >= problem.k
-            )
+            reaches = kernel.max_depth(problem) >= problem.k
+            checks += [CheckPass(estimate, kernel, best.cost)] if reaches else []
     return checks
 
 
-def choose(planned: Planned) -> list[Check] | Call:
+def choose(planned: Planned) -> list[CheckPass] | Call:
     """Checks to try in turn until one passes, of which the last leaves no doubt.
 
     Or else a call to make instead: with b unpacked, or with a new result to be copied to `out`.
@@ -47,7 +46,7 @@ def choose(planned: Planned) -> list[Check] | Call:
     assert planned.ranges and call.must_fit and isinstance(kernel, CpuKernel)  # noqa: PT018
     estimates, cycles = Estimates(problem, planned.ranges, call.must_fit), kernel.cost(problem)
     if problem.products <= _FEW_PRODUCTS:
-        return [Check(estimates.settling(estimates.blind()), kernel, 0)]
+        return [CheckPass(estimates.settling(estimates.blind()), kernel, 0)]
     found = _priced(estimates.shortened())
     sharp = [x for x in found if x.estimate.is_sharp]
     if problem.packed and not sharp:

@@ -7,10 +7,6 @@ import functools
 from typing import Any
 
 import numpy as np
-
-import lowgemm.cuda  # noqa: F401  (names the extra if torch or Triton is missing)
-
-# isort: split
 import torch
 
 from lowgemm.cuda import interop, layer, tilings, uploads

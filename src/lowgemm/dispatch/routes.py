@@ -45,12 +45,10 @@ def _plan_and_run(backend: Backend, call: Call, context: Context) -> Any:
     if not registry.holds_for_size_class(problem, call.kernel):
         context = context.forgetful()
     was_cut = call.must_fit and any(map(planning.is_huge, call.arrays))
-    if was_cut or not (
-        planning.is_built_in(kernel) and (planned.is_safe or backend.can_check(planned))
-    ):
-        again = functools.partial(
-            run, backend, context=context._replace(launches={}, workspace=None)
-        )
+    is_native = planning.is_built_in(kernel) and (planned.is_safe or backend.can_check(planned))
+    if was_cut or not is_native:
+        fresh = context._replace(launches={}, workspace=None)
+        again = functools.partial(run, backend, context=fresh)
         return true_sums.TrueSums(backend, again, planned, workspace).multiply(call)
     if planned.is_safe and problem.k > (depth := backend.max_depth(planned)):
         return _in_slices(backend, planned, depth, context.forgetful())
@@ -73,9 +71,8 @@ def _in_slices(backend: Backend, planned: Planned, depth: int, context: Context)
     for start in range(0, a.shape[-1], depth):
         part = slice(start, start + depth)
         operands = {"a": a[..., part], "b": b[part] if b.ndim == 1 else b[..., part, :]}
-        result = run(
-            backend, summing._replace(**operands, bias=None if start else call.bias), context
-        )
+        sliced = summing._replace(**operands, bias=None if start else call.bias)
+        result = run(backend, sliced, context)
         if symmetric:
             total += result
         progress.reach(total.size * min(start + depth, a.shape[-1]))

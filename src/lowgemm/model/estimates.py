@@ -65,9 +65,8 @@ class Estimates:
         self.addends = tuple(x for x in problem.epilogue if x in (ADD_BIAS, ADD_OUT))
 
     def _checking(self, bits: int = 0) -> Operation:
-        return Operation(
-            "check", tuple(x.operands[0] for x in self.addends), Check(self.fits, bits)
-        )
+        slots = tuple(x.operands[0] for x in self.addends)
+        return Operation("check", slots, Check(self.fits, bits))
 
     def _estimate(self, scale: float, spread: float, slack: float, **changes: Any) -> Estimate:
         room = Range.of_format(self.fits)

@@ -87,9 +87,8 @@ class Arguments:
                 job.for_source = Ref(f, for_source, NdArray).data
             parameters.set(native + (cpython.TUPLE_ITEMS + 8 * (2 - Slot.PARAMETERS)))
         with f.loop(0, slots) as slot:
-            given = f.load(
-                (slot < Slot.PARAMETERS).select(self.first, parameters) + slot * 8, POINTER
-            )
+            objects = (slot < Slot.PARAMETERS).select(self.first, parameters)
+            given = f.load(objects + slot * 8, POINTER)
             buffers[slot].code = 0
             is_zero_point = slot.eq(Slot.A_ZERO) | slot.eq(Slot.B_ZERO)
             absent = is_zero_point.select(f.symbol("zero"), self.none)

@@ -12,9 +12,7 @@ import numpy as np
 import numpy._core._multiarray_umath as numpy_core
 
 from lowgemm.cpu.codegen import POINTER, Function, Ref, Routine, Value, compiler
-from lowgemm.cpu.runtime.system import addresses as python_addresses
-from lowgemm.cpu.runtime.system import function as _function
-from lowgemm.cpu.runtime.system import permanent as permanent
+from lowgemm.cpu.runtime import system
 from lowgemm.model.formats import I32
 
 _HEAD = (("_counts", c_uint8 * (object.__basicsize__ - 8)), ("type", c_void_p))
@@ -118,14 +116,16 @@ check_layouts()
 
 
 def capsule_pointer(capsule: object, name: bytes | None) -> int:
-    return int(_function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)(capsule, name))
+    return int(
+        system.function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)(capsule, name)
+    )
 
 
 def addresses(names: Sequence[str]) -> dict[str, int]:
     table = capsule_pointer(numpy_core._ARRAY_API, None)
     in_table = {x: table + 8 * _NUMPY_FUNCTIONS[x] for x in names if x in _NUMPY_FUNCTIONS}
     found = {name: c_void_p.from_address(place).value or 0 for name, place in in_table.items()}
-    return found | python_addresses(name for name in names if name not in found)
+    return found | system.addresses(name for name in names if name not in found)
 
 
 def identities(**objects: object) -> dict[str, int]:
@@ -135,16 +135,16 @@ def identities(**objects: object) -> dict[str, int]:
 
 def pinned(value: object) -> int:
     """The address of an object that is hereby made to live as long as the process."""
-    _function("Py_IncRef", None, py_object)(value)
+    system.function("Py_IncRef", None, py_object)(value)
     return id(value)
 
 
 def builtin(name: bytes, routine: Routine) -> Any:
     """A Python function whose body is a routine that follows `METH_FASTCALL`."""
-    definition = _MethodDef.from_address(permanent(ctypes.sizeof(_MethodDef)))
+    definition = _MethodDef.from_address(system.permanent(ctypes.sizeof(_MethodDef)))
     definition.name, definition.flags = name, _METH_FASTCALL
     definition.code = compiler.address(routine)
-    new = _function("PyCFunction_NewEx", py_object, c_void_p, c_void_p, c_void_p)
+    new = system.function("PyCFunction_NewEx", py_object, c_void_p, c_void_p, c_void_p)
     return new(ctypes.addressof(definition), None, None)
 
 

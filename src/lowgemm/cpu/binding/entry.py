@@ -22,7 +22,7 @@ from lowgemm.cpu.binding import arguments, cpython, progress, scratch, tensors
 from lowgemm.cpu.binding.arguments import Arguments
 from lowgemm.cpu.binding.cpython import Descr, NdArray, decref, incref, null, tuple_item
 from lowgemm.cpu.codegen import CACHE_LINE, POINTER, Address, Function, Ref, Routine, Target, Value
-from lowgemm.cpu.runtime import pool
+from lowgemm.cpu.runtime import pool, system
 from lowgemm.cpu.runtime.describe import Describe, Key, Request
 from lowgemm.cpu.runtime.job import RunJob, worth
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
@@ -62,7 +62,7 @@ class Respond(Routine):
     def imports(self) -> dict[str, int]:
         known = cpython.identities(none=None, true=True, ndarray=np.ndarray, byte=U8.dtype)
         known |= cpython.identities(**dict(zip(OPTIONS, DEFAULTS, strict=True)))
-        known["last_key"] = cpython.permanent(ctypes.sizeof(_LastKey))
+        known["last_key"] = system.permanent(ctypes.sizeof(_LastKey))
         parts = arguments.imports() | scratch.imports() | progress.imports() | pool.imports()
         return known | parts | cpython.addresses(_FUNCTIONS.split())
 

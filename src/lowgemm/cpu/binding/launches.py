@@ -12,7 +12,7 @@ from typing import Any
 from lowgemm.cpu import isa
 from lowgemm.cpu.abi import Finding, Kind, Launch, Pass
 from lowgemm.cpu.binding import entry, tensors
-from lowgemm.cpu.checking import Check
+from lowgemm.cpu.checking import CheckPass
 from lowgemm.cpu.codegen import compiler
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.schedule import Schedule
@@ -35,7 +35,7 @@ _LONGEST_CHAIN = 32
 class Compiled(bytearray):
     """A `Launch`, in the form that the entry reads. It keeps alive all that it points to."""
 
-    def __init__(self, planned: Planned, context: Context, max_depth: int, check: Check | None):
+    def __init__(self, planned: Planned, context: Context, max_depth: int, check: CheckPass | None):
         super().__init__(ctypes.sizeof(Launch))
         self.kernel, problem, launch = planned.kernel, planned.problem, self.fields()
         self.finding, self.chain, checks = Finding(), 1, []

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from lowgemm.cpu.abi import POLL_MS, Stop, TasksRef
 from lowgemm.cpu.binding import cpython
 from lowgemm.cpu.codegen import POINTER, Function, Ref, Routine, Value
+from lowgemm.cpu.runtime import system
 from lowgemm.model.formats import I32, I64
 
 _LONG = 200  # times the work that pays for a thread: about half a millisecond
@@ -47,7 +48,7 @@ class _Visits(ctypes.Structure):
 
 @functools.cache
 def _visits() -> _Visits:
-    visits = _Visits.from_address(cpython.permanent(ctypes.sizeof(_Visits)))
+    visits = _Visits.from_address(system.permanent(ctypes.sizeof(_Visits)))
     atexit.register(_close, visits)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=functools.partial(_after_fork, visits))

@@ -81,9 +81,8 @@ def _first_lanes(f: Builder, vector: Value, count: Value) -> Value:
 
 def _masked_load(f: Builder, address: Value, blank: Value, count: Value) -> Value:
     arguments = (address, f.constant(1, I32), _first_lanes(f, blank, count), blank)
-    return f.call(
-        f"llvm.masked.load.{blank.suffix}.p0", blank.format, *arguments, lanes=blank.lanes
-    )
+    name = f"llvm.masked.load.{blank.suffix}.p0"
+    return f.call(name, blank.format, *arguments, lanes=blank.lanes)
 
 
 def _masked_store(f: Builder, address: Value, value: Value, count: Value) -> None:
@@ -117,8 +116,7 @@ def _gather_blocks(
     if count is not None:
         f.store(staging, blank)
     with f.loop(0, blank.lanes if count is None else count.min(blank.lanes), block) as first:
-        part = load(
-            f, address + first * stride, empty, None if count is None else count - first, stride
-        )
+        left = None if count is None else count - first
+        part = load(f, address + first * stride, empty, left, stride)
         f.store(staging + first * blank.format.itemsize, part)
     return f.load(staging, blank.format, blank.lanes)

@@ -80,7 +80,7 @@ def _restore(at: Site, x: Value, operation: Operation) -> Value:
 
 
 def _store(at: Site, x: Value, operation: Operation) -> Value:
-    at.windows[Slot.OUT].store(at.span, at.row, x)
+    at.cursors[Slot.OUT].store(at.span, at.row, x)
     return x
 
 

@@ -9,7 +9,7 @@ from lowgemm.cpu.abi import BlockRef, JobRef
 from lowgemm.cpu.codegen import Function, Routine, Target, Value
 from lowgemm.cpu.epilogue.check import Settle
 from lowgemm.cpu.epilogue.operations import OPERATIONS
-from lowgemm.cpu.epilogue.site import Corner, Patch, Site, Window
+from lowgemm.cpu.epilogue.site import Corner, Cursor, Patch, Site
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.isa.wide import is_widened
 from lowgemm.cpu.operands import quantizing
@@ -71,8 +71,8 @@ class Epilogue(Routine):
 
     def emit(self, f: Function, job: JobRef, block: BlockRef, item: Value, patch: Patch) -> None:
         corner = Corner(item, block.row + patch.row, block.column + patch.column)
-        windows = {
-            slot: Window(f, layout, job.views[slot], block.matrix[slot], corner)
+        cursors = {
+            slot: Cursor(f, layout, job.views[slot], block.matrix[slot], corner)
             for slot, layout in enumerate(self.layouts)
             if layout
         }
@@ -83,13 +83,13 @@ class Epilogue(Routine):
         for careful in cases:
             # Four vectors of sums narrow to one whole vector of bytes.
             for span in f.spans(patch.columns, [] if careful else [4 * lanes, 2 * lanes], lanes):
-                fixed = {slot: x.load(span, 0) for slot, x in windows.items() if not x.layout.down}
+                fixed = {slot: x.load(span, 0) for slot, x in cursors.items() if not x.layout.down}
                 b_sums = None
-                if Slot.A_ZERO in windows or (self.a_offset and not self.folded):
+                if Slot.A_ZERO in cursors or (self.a_offset and not self.folded):
                     address = patch.column_sums + span.start * self.line_sums.itemsize
                     b_sums = f.load(address, self.line_sums, span.width, count=span.count)
                 with f.loop(0, patch.rows) as row:
-                    place = (f, job, block, patch, corner, windows, span, row)
+                    place = (f, job, block, patch, corner, cursors, span, row)
                     self._finish(Site(*place, dict(fixed), careful, self.settle), depth, b_sums)
 
     def _finish(self, at: Site, depth: Value, b_sums: Value | None) -> None:

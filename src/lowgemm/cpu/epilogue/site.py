@@ -40,7 +40,7 @@ class Corner(NamedTuple):
     column: Value
 
 
-class Window:
+class Cursor:
     """One of the job's arrays, from a patch's corner on."""
 
     def __init__(self, f: Function, layout: Layout, view: Ref, matrix: Value, at: Corner) -> None:
@@ -68,7 +68,7 @@ class Site(NamedTuple):
     block: Ref
     patch: Patch
     corner: Corner
-    windows: dict[int, Window]  # by slot
+    cursors: dict[int, Cursor]  # by slot
     span: Span
     row: Value
     loaded: dict[int, Value]  # at first, of the arrays that are the same in every row
@@ -77,7 +77,7 @@ class Site(NamedTuple):
 
     def read(self, slot: int) -> Value:
         if slot not in self.loaded:
-            self.loaded[slot] = self.windows[slot].load(self.span, self.row)
+            self.loaded[slot] = self.cursors[slot].load(self.span, self.row)
         return self.loaded[slot]
 
     def operands(self, operation: Operation, like: Value | None = None) -> list[Value]:
@@ -87,6 +87,6 @@ class Site(NamedTuple):
 
     def element(self, slot: int, lane: Value) -> Value:
         """The address of one."""
-        window = self.windows[slot]
-        address: Value = window.address(self.span, self.row) + lane * window.across
+        cursor = self.cursors[slot]
+        address: Value = cursor.address(self.span, self.row) + lane * cursor.across
         return address

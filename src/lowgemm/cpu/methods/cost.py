@@ -26,15 +26,13 @@ _GATHER_BLOCK = 16  # elements that `ragged.load` gathers at a time, if they are
 _HANDING_OVER = 0.04
 
 
-class Costs:
-    def __init__(self, cycles: dict[str, float]) -> None:
-        vars(self).update(cycles)
-
+class _Costs:
     def __getattr__(self, name: str) -> float:
         raise AttributeError(f"{COSTS_FILE.name} has no {name}")
 
 
-COSTS = Costs(json.loads(COSTS_FILE.read_bytes())["cycles"])
+COSTS = _Costs()
+vars(COSTS).update(json.loads(COSTS_FILE.read_bytes())["cycles"])
 
 
 class Packing(NamedTuple):

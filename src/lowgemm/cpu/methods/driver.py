@@ -53,7 +53,7 @@ class Slab(NamedTuple):
     last: Value
 
 
-class Matrix(NamedTuple):
+class Part(NamedTuple):
     """A task's share of one array."""
 
     origin: Value
@@ -78,16 +78,16 @@ class Task:
         self.packed_a, self.packed_b = scratch + layout.a, scratch + layout.b
         self.row_terms, self.column_sums = scratch + layout.row_terms, scratch + layout.column_sums
         self.line_stride, self.for_method = layout.line_stride, scratch + layout.for_method
-        self.own_sums, self._for_source = scratch + layout.sums, scratch + layout.for_source
+        self.own_sums, self._staging = scratch + layout.sums, scratch + layout.for_source
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
         self._poll = self.job.poll
         self._notes = Ref(f, scratch, Notes)
 
-    def _matrix(self, slot: Slot, row: Operand, column: Operand) -> Matrix:
+    def _matrix(self, slot: Slot, row: Operand, column: Operand) -> Part:
         view = self.job.views[slot]
         down, across = view.down, view.across
         origin = self.block.matrix[slot] + down * row + across * column
-        return Matrix(origin, view.item, down, across)
+        return Part(origin, view.item, down, across)
 
     def report(self, results: Value, depth: Value) -> None:
         """In a long job, count the work about to be done, and poll now and then."""
@@ -132,10 +132,8 @@ class Task:
     def pack(
         self, packer: Pack, source: Lines, to: Value, stride: Value, terms: Value, slab: Slab
     ) -> None:
-        for_packer = self.job.for_source, self._for_source
-        self.f.run(
-            packer, lines=source, to=Destination(to, stride, terms, slab.resume, *for_packer)
-        )
+        where = Destination(to, stride, terms, slab.resume, self.job.for_source, self._staging)
+        self.f.run(packer, lines=source, to=where)
 
     @contextmanager
     def unless_just_packed(self, source: Lines, start: Value) -> Iterator[None]:

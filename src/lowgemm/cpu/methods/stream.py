@@ -26,7 +26,7 @@ from lowgemm.cpu.methods.schedule import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.methods.tile import Run, Tile, strips
+from lowgemm.cpu.methods.tile import Onward, Tile, strips
 from lowgemm.cpu.operands import grouped, panels
 from lowgemm.cpu.operands.packing import Order, Pack
 from lowgemm.cpu.operands.panels import round_up
@@ -95,7 +95,7 @@ class StreamDriver(Driver):
             a_sums = task.for_method + patch.row * groups * F32.itemsize
             f.run(self.tile, t=call, groups=groups, group=group, a_sums=a_sums)
         else:
-            f.run(self.tile, t=call, run=Run.single(f))
+            f.run(self.tile, t=call, onward=Onward.single(f))
 
 
 class Streaming(CpuKernel):

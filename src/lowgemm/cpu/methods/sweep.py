@@ -288,7 +288,11 @@ class Sweeping(CpuKernel):
         scratch = lay_out_scratch(
             dot, rows, columns, lines=rows, line_bytes=line_bytes, has_sums=bool(finish)
         )
-        blocking: dict[str, Any] = {"mc": rows, "nc": columns, "kc": depth, "mr": rows}
-        return Schedule(
-            driver, scratch, **blocking, nr=dot.span, tasks_per_thread=1, rows_first=sweep.shallow
-        )
+        blocking: dict[str, Any] = {
+            "mc": rows,
+            "nc": columns,
+            "kc": depth,
+            "mr": rows,
+            "nr": dot.span,
+        }
+        return Schedule(driver, scratch, **blocking, tasks_per_thread=1, rows_first=sweep.shallow)

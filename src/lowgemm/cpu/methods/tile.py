@@ -49,7 +49,7 @@ def strips(
         leave_if(done >= rows)
 
 
-class Run(NamedTuple):
+class Onward(NamedTuple):
     """What `Tile` takes after a `TileCall`, to go on from one tile to the next."""
 
     panel_stride: Value
@@ -59,7 +59,7 @@ class Run(NamedTuple):
     unwanted: Value  # how many of the first columns may be left out
 
     @classmethod
-    def single(cls, f: Function) -> Run:
+    def single(cls, f: Function) -> Onward:
         """For one tile, with nothing to prefetch."""
         zero = f.constant(0)
         return cls(zero, f.constant(0, POINTER), zero, zero, zero)
@@ -84,26 +84,27 @@ class Tile(Routine):
     def shape(self) -> tuple[int, int]:
         return self.dot.rows, self.dot.columns
 
-    def emit(self, f: Function, t: TileCall, run: Run) -> None:
+    def emit(self, f: Function, t: TileCall, onward: Onward) -> None:
         dot, whole = self.dot, t
         if dot.own_tile:
-            with self.each_tile(f, whole, run) as (t, _):
+            with self.each_tile(f, whole, onward) as (t, _):
                 return dot.emit_tile(f, t, self.a.result, self.b.result)
         rows, columns = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
         shape = (rows - 1) * dot.vectors + (columns - 1) // dot.lanes
         for case in f.switch(shape, range(dot.rows * dot.vectors)):
             height, width = case // dot.vectors + 1, case % dot.vectors + 1
-            with self.each_tile(f, whole, run, height == dot.rows, width == dot.vectors) as parts:
+            may_repeat = height == dot.rows, width == dot.vectors
+            with self.each_tile(f, whole, onward, *may_repeat) as parts:
                 self._multiply(f, *parts, height, width)
 
     @contextmanager
     def each_tile(
-        self, f: Function, whole: TileCall, run: Run, down: bool = True, across: bool = True
-    ) -> Iterator[tuple[TileCall, Run]]:
+        self, f: Function, whole: TileCall, onward: Onward, down: bool = True, across: bool = True
+    ) -> Iterator[tuple[TileCall, Onward]]:
         """`down` and `across` say in which directions there may be more than one."""
         dot = self.dot
         if not (down or across):
-            yield whole, run
+            yield whole, onward
             return
         goes_down = whole.rows > dot.rows if down and across else f.constant(down, FLAG)
         size = goes_down.select(whole.rows, whole.columns)
@@ -111,29 +112,29 @@ class Tile(Routine):
         rows, columns = goes_down.select(dot.rows, 0), goes_down.select(0, dot.columns)
         steps = {
             "a": rows * whole.a_stride,
-            "panel": goes_down.select(0, run.panel_stride),
+            "panel": goes_down.select(0, onward.panel_stride),
             "sums": rows * whole.sums_stride + columns * dot.sums.itemsize,
             "column_sums": columns * dot.line_sums.itemsize,
         }
         height, width = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
         places = {name: f.variable(getattr(whole, name)) for name in steps}
-        left, ahead = f.variable(size), f.variable(run.ahead)
+        left, ahead = f.variable(size), f.variable(onward.ahead)
         with f.repeat() as leave_if:
             now = {name: place.get() for name, place in places.items()}
-            unwanted = left.eq(size).select(run.unwanted, 0)
+            unwanted = left.eq(size).select(onward.unwanted, 0)
             tile = whole._replace(rows=height, columns=width, **now)
-            yield tile, run._replace(ahead=ahead.get(), unwanted=unwanted)
+            yield tile, onward._replace(ahead=ahead.get(), unwanted=unwanted)
             left.set(left - step)
             leave_if(left <= 0)
-            ahead.set(ahead + run.ahead_stride)
+            ahead.set(ahead + onward.ahead_stride)
             for name, place in places.items():
                 place.set(place + steps[name])
 
-    def prefetch(self, f: Function, run: Run, k: Value) -> None:
+    def prefetch(self, f: Function, onward: Onward, k: Value) -> None:
         if self.prefetches:
-            f.prefetch(run.ahead + k * run.pace)
+            f.prefetch(onward.ahead + k * onward.pace)
 
-    def _multiply(self, f: Function, t: TileCall, run: Run, height: int, width: int) -> None:
+    def _multiply(self, f: Function, t: TileCall, onward: Onward, height: int, width: int) -> None:
         dot = self.dot
         starts = [dot.zero(f)] * width
         if self.folds:
@@ -149,13 +150,13 @@ class Tile(Routine):
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in rows]
             paired = t.depth - t.depth % (2 * dot.group)
             with f.loop(0, paired, 2 * dot.group) as k:
-                self.prefetch(f, run, k)
+                self.prefetch(f, onward, k)
                 self._step(f, t, height, accs, k)
                 self._step(f, t, height, others, k + dot.group)
             for [acc], [other] in zip(accs, others, strict=True):
                 acc.set(acc + other)
         with f.loop(paired, t.depth, dot.group) as k:
-            self.prefetch(f, run, k)
+            self.prefetch(f, onward, k)
             self._step(f, t, height, accs, k)
 
         finished = [

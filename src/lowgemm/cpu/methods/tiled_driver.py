@@ -10,7 +10,7 @@ from lowgemm.cpu.epilogue.site import Patch
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.methods.driver import Driver, Slab, Task
 from lowgemm.cpu.methods.schedule import ceil_div
-from lowgemm.cpu.methods.tile import Run, Tile, strips
+from lowgemm.cpu.methods.tile import Onward, Tile, strips
 from lowgemm.cpu.operands import panels
 from lowgemm.cpu.operands.packing import Lines, Pack, PackPanels
 
@@ -110,21 +110,21 @@ class TiledDriver(Driver):
                     column_sums=b.starts + column * dot.line_sums.itemsize,
                     weight=weight,
                 )
-                run = Run(
+                onward = Onward(
                     panel_stride=b.column_bytes * dot.columns,
                     ahead=ahead + (column - start) // dot.columns * ahead_stride,
                     ahead_stride=ahead_stride,
                     pace=pace,
                     unwanted=(below - column).max(0),
                 )
-                f.run(self.tile, t=call, run=run)
+                f.run(self.tile, t=call, onward=onward)
                 if self.finishes_tiles:
                     with f.when(slab.last):
                         task.finish(item, tile)
                 done.set(column + width)
 
     def _ahead(self, task: Task, strip: Lines, columns: Value) -> tuple[Value, Value, Value]:
-        """The `Run` fields by which a strip's tiles fetch a later strip of A between them."""
+        """The `Onward` fields by which a strip's tiles fetch a later strip of A between them."""
         dot, tiles = self.dot, columns.ceil_div(self.dot.columns)
         distance = _LOOKAHEAD if self.a_in_place else task.current.band
         each = task.f.constant(1)  # rows for a tile; if several, they are taken to be contiguous

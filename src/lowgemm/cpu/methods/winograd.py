@@ -22,7 +22,7 @@ from lowgemm.cpu.codegen import FLAG, Address, Function, Routine, Span, Value, s
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.methods.driver import Slab, Task
 from lowgemm.cpu.methods.schedule import padded_stride
-from lowgemm.cpu.methods.tile import Run, Tile, store_sums
+from lowgemm.cpu.methods.tile import Onward, Tile, store_sums
 from lowgemm.cpu.methods.tiled import MAX_COLUMNS, Tiled
 from lowgemm.cpu.methods.tiled_driver import BlockOfB, TiledDriver
 from lowgemm.cpu.operands.packing import Lines, Order
@@ -140,23 +140,23 @@ class ColumnTerms(Routine):
 class PairedTile(Tile):
     """Its `column_sums` are the column terms. It goes over a panel in halves."""
 
-    def emit(self, f: Function, t: TileCall, run: Run) -> None:
+    def emit(self, f: Function, t: TileCall, onward: Onward) -> None:
         dot, half = self.dot, _VECTORS * self.dot.lanes
         with (
-            self.each_tile(f, t, run) as (t, run),
-            f.loop(run.unwanted // half * half, t.columns, half) as first,
+            self.each_tile(f, t, onward) as (t, onward),
+            f.loop(onward.unwanted // half * half, t.columns, half) as first,
         ):
             count = (t.columns - first).min(half)
             shape = (t.rows - 1) // _TRIPLE * _VECTORS + (count - 1) // dot.lanes
             for case in f.switch(shape, range(ROWS // _TRIPLE * _VECTORS)):
                 height, width = (case // _VECTORS + 1) * _TRIPLE, case % _VECTORS + 1
-                self._half(f, t, run, first, count, height, width)
+                self._half(f, t, onward, first, count, height, width)
 
     def _half(
         self,
         f: Function,
         t: TileCall,
-        run: Run,
+        onward: Onward,
         first: Value,
         count: Value,
         height: int,
@@ -175,7 +175,7 @@ class PairedTile(Tile):
             return lambda span, half: self.a.broadcast(f, dot, line + span.start + half * dot.group)
 
         step = t.columns.round_up(dot.lanes) * dot.group
-        panel, prefetch = t.panel + first * dot.group, functools.partial(self.prefetch, f, run)
+        panel, prefetch = t.panel + first * dot.group, functools.partial(self.prefetch, f, onward)
         sums = _sum_steps(f, dot, t.depth, panel, step, starts, list(map(of, lines)), prefetch)
         for adding in f.either(t.add.ne(0)):
             for row, vectors in enumerate(sums):

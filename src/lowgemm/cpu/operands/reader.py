@@ -40,17 +40,6 @@ class Reader:
         pays = (stride & (load - 1)).eq(0) & (length * self.stored.itemsize >= 4 * load)
         return pays.select((-origin.to(I64) & (load - 1)) // self.stored.itemsize, 0)
 
-    def load_stored(
-        self,
-        f: Function,
-        address: Value,
-        lanes: int,
-        count: Value | None = None,
-        stride: Value | None = None,
-    ) -> Value:
-        """Lanes past `count` hold what converts to zero."""
-        return f.load(address, self.stored, lanes, count=count, stride=stride, fill=-self.offset)
-
     def convert(self, f: Function, stored: Value) -> Value:
         values = f.convert(stored, U8) if self.stored == BOOL else stored
         values = values.without_low_bits(self.shift)
@@ -67,7 +56,9 @@ class Reader:
         count: Value | None = None,
         stride: Value | None = None,
     ) -> Value:
-        values = self.convert(f, self.load_stored(f, address, lanes, count, stride))
+        """Lanes past `count` are zero."""
+        stored = f.load(address, self.stored, lanes, count=count, stride=stride, fill=-self.offset)
+        values = self.convert(f, stored)
         if count is None or not (self.shift and self.offset):
             return values
         # No stored value is sure to convert to zero.
@@ -75,7 +66,7 @@ class Reader:
 
     def broadcast(self, f: Function, dot: Dot, address: Value, count: Value | None = None) -> Value:
         """One group of a row of A, in every lane."""
-        group = self.load_stored(f, address, dot.group, count)
+        group = f.load(address, self.stored, dot.group, count=count, fill=-self.offset)
         if self.stored.itemsize == self.result.itemsize:  # then the load itself can broadcast
             return self.convert(f, shuffles.repeat(group, dot.lanes))
         return shuffles.repeat(self.convert(f, group), dot.lanes)
