@@ -122,7 +122,7 @@ def test_exit_with_workers_and_a_caller_still_running():
 def test_exit_while_a_daemon_thread_polls_in_a_long_call():
     code = """
         import sys, threading, time
-        threading.stack_size(256 << 20)  # too large for the C library to keep once the thread dies
+        threading.stack_size(128 << 20)  # too large for the C library to keep once the thread dies
         x = np.broadcast_to(np.ones(30_000, np.int8), (6000, 30_000))
         lg.matmul(x[:300], x[:200].T)
         for _ in range(2):
