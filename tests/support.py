@@ -22,6 +22,7 @@ DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # Under emulation, only the kernels of one instruction set need be run.
 ONLY_ISA = os.environ.get("LOWGEMM_TEST_ISA")
+COMPANIONS = {"bfdot": "i8mm"}  # a set with no 8-bit kernel is tested with one that has
 BYTE_TYPES = (np.int8, np.uint8, np.bool_)
 LAYOUTS = ("rows", "columns", "padded", "reversed", "strided", "backwards")
 
@@ -35,7 +36,7 @@ def kernels_of(family, methods=("sweep", "dots", "tiled")):
         for kernel in lg.kernels()
         if f"_{family}_" in kernel.name
         and kernel.method in methods
-        and ONLY_ISA in (None, str(kernel.isa))
+        and ONLY_ISA in (None, str(kernel.isa), COMPANIONS.get(str(kernel.isa)))
     ]
 
 

@@ -23,7 +23,7 @@ def test_explain_prints_the_plan_of_those_operands(capsys):
     assert main(arguments) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]]
     assert listed[0] == plan.kernel.name
-    assert all("_int8_" in name or "_int7_" in name for name in listed)
+    assert {name.split("_")[1] for name in listed} <= {"int8", "int7", "bits"}
 
 
 @pytest.mark.parametrize("bits", ["8", "4"])
@@ -59,9 +59,9 @@ def test_verify_passes_and_reports_a_wrong_element(capsys, monkeypatch):
 
     def off_by_one(*args, right=reference.matmul, **options):
         result = right(*args, **options)
-        result[2, 5] ^= 1
+        result[0, 5] ^= 1
         return result
 
     monkeypatch.setattr(reference, "matmul", off_by_one)
     assert main(arguments) == 1
-    assert "wrong; at (2, 5), got" in capsys.readouterr().out
+    assert "wrong; at (0, 5), got" in capsys.readouterr().out

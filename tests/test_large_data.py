@@ -122,7 +122,7 @@ def test_an_interrupt_ends_a_long_call_and_leaves_the_library_usable(call, threa
     lg.set_num_threads(threads)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        for delay in (1.0, 0.3):  # the first try also compiles
+        for delay in (0.6, 0.2):  # the first try also compiles
             signal.setitimer(signal.ITIMER_REAL, delay)
             start = time.perf_counter()
             with pytest.raises(KeyboardInterrupt):

@@ -205,9 +205,9 @@ HUGE = np.broadcast_to(np.int8(1), (2**31, 1))
         ({"a": np.stack([A] * 2), "b": np.stack([B] * 3)}, ValueError, "batch axes"),
         ({"a": np.int8(1)}, ValueError, "a must have 1 to 32 dimensions, got 0"),
         ({"b": B.reshape(*[1] * 31, 20, 9)}, ValueError, "b must have 1 to 32 dimensions, got 33"),
-        ({"a": A * 1.0}, TypeError, r"a has type float64.*numpy\.matmul"),
+        ({"a": A * 1j}, TypeError, r"a has type complex128.*numpy\.matmul"),
         ({"b": B * 1j}, TypeError, "b has type complex128"),
-        ({"a": np.float32(A)}, TypeError, "integers and floats do not mix"),
+        ({"a": np.float32(A)}, TypeError, "out has type int32, but a product of floats"),
         ({"a": None}, TypeError, "a has type object"),
         ({"a": [[1, 2], [3]]}, ValueError, "a cannot be read as an array"),
         ({"a": np.ma.masked_less(A, 0)}, TypeError, "a has masked elements"),
@@ -256,7 +256,7 @@ def test_bad_input_is_named_and_changes_nothing(changes, error, message):
 
 def test_floats_take_no_zero_points_or_integer_stages():
     a, b = np.float32(A), np.float32(B)
-    with pytest.raises(TypeError, match="floats take no zero points, but a_zero is 1"):
+    with pytest.raises(TypeError, match="floats takes no zero points, but a_zero is 1"):
         lg.matmul(a, b, a_zero=1)
     with pytest.raises(TypeError, match="Requantize takes integer sums"):
         lg.matmul(a, b, output=lg.Requantize(1))

@@ -82,8 +82,8 @@ def test_one_wide_value_sends_a_call_or_a_plan_to_another_kernel():
 
 
 @has_winograd
-def test_genotypes_take_it_and_one_triangle():
-    x = seeded().integers(0, 3, (301, 2500), np.int8)
+def test_small_counts_take_it_and_one_triangle():
+    x = seeded().integers(0, 9, (301, 2500), np.int8)
     plan = lg.plan(x, x.T)
     assert plan.kernel.driver(plan.problem.rounded()).triangular
     assert plan.kernel.method == "winograd"

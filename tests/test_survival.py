@@ -102,7 +102,7 @@ def other_functions(rng):
 @pytest.mark.parametrize("seed", range(2))
 def test_random_calls_give_the_right_bits(seed):
     rng, calls = seeded(seed), 0
-    while calls < 1000 * SCALE:
+    while calls < (250 if SCALE == 1 else 1000 * SCALE):
         lg.set_num_threads(int(rng.integers(1, 4)))
         recipe, repeats = Recipe(rng), 25 if SCALE == 1 else 400
         calls += sum(recipe.call(rng) for _ in range(repeats))

@@ -81,8 +81,8 @@ def test_a_negated_view_is_read_by_its_values():
     [
         (torch.Tensor.requires_grad_, "require gradient"),
         (torch.Tensor.to_sparse, r"is sparse.*to_dense"),
-        (torch.Tensor.double, "has type float64"),
-        (lambda x: x.to(torch.float8_e4m3fn), "cannot be read"),
+        (torch.Tensor.cfloat, "has type complex64"),
+        (lambda x: x.to(torch.float8_e4m3fnuz), "has type torch.float8_e4m3fnuz"),
         (lambda x: x.to("meta"), "has no data"),
         (lambda x: torch._efficientzerotensor(x.shape), "has no data"),
     ],

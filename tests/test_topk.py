@@ -3,7 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from support import LAYOUTS, placed, seeded, values
 
 import lowgemm as lg
@@ -79,6 +79,53 @@ def test_scores_at_the_limit_of_int32():
     check(np.tile(x // 8, 5), np.tile(x // 8, 5), 2, "l2")
 
 
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+def test_packed_bits(metric):
+    rng = seeded(metric)
+    for q, k in itertools.product((1, 3, 70), (1, 10, 500)):
+        n, depth = rng.integers(1, (3000, 150))
+        queries, corpus = (placed(values(rng, np.uint8, size, depth)) for size in (q, n))
+        queries[0] = corpus[-1] = 0
+        check(queries, corpus, k, metric)
+
+
+@every_metric
+@pytest.mark.parametrize("k", [5, 900])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_floats_and_scales_score_the_real_values(metric, k, symmetric):
+    rng = seeded(metric, k)
+    queries, corpus = (values(rng, np.float32, size, 70) for size in (7, 3000))
+    corpus *= np.exp(rng.uniform(-3, 3, (3000, 1)))
+    corpus[5] = 0
+    by_row = [lg.quantize(x, axis=0, symmetric=symmetric) for x in (queries, corpus)]
+    whole = lg.quantize(corpus, symmetric=symmetric, signed=False)
+    packed = lg.pack(by_row[1].values.T)
+    for q, c in [(queries, by_row[1]), by_row, (by_row[0].values, whole), (queries, packed)]:
+        scores, indices = lg.topk(q, c, k, metric=metric)
+        ranked, order = reference.topk(q, np.asarray(c).T if c is packed else c, 3000, metric)
+        close = {"rtol": 1e-5, "atol": 1e-5 * np.median(abs(ranked)), "strict": True}
+        assert_allclose(scores, ranked[:, :k], **close)
+        by_index = np.take_along_axis(ranked, order.argsort(), 1)
+        assert_allclose(scores, np.take_along_axis(by_index, indices, 1), **close)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "hamming"])
+@pytest.mark.parametrize("share", [0, 0.001, 0.1, 0.9])
+def test_where(metric, share, monkeypatch):
+    monkeypatch.setattr(module, "_CHUNK_ROWS", 301)
+    rng = seeded(metric, share)
+    queries, corpus = (rng.integers(0, 4, (size, 24), np.uint8) for size in (5, 9000))
+    where, forms = rng.random(9000) < share, [corpus]
+    if metric != "hamming":
+        forms += [lg.pack(corpus.T), lg.Bits(corpus[:, ::2] << 4 | corpus[:, 1::2], 4)]
+    for form, k in itertools.product(forms, (3, 20, 2000)):
+        found = lg.topk(queries, form, k, metric=metric, where=where)
+        for got, wanted in zip(
+            found, reference.topk(queries, corpus, k, metric, where), strict=True
+        ):
+            assert_array_equal(got, wanted, strict=True)
+
+
 X = np.ones((3, 4), np.int8)
 
 
@@ -89,6 +136,10 @@ X = np.ones((3, 4), np.int8)
         ((X, np.float32(X), 1), {}, TypeError, "corpus must have type int8, uint8 or bool"),
         ((X, lg.pack(X), 1), {}, ValueError, r"got \(3, 4\).*pack\(corpus\.T\)"),
         ((X, lg.pack(np.int16(X.T)), 1), {}, TypeError, "corpus must have type int8"),
+        ((X, X, 1), {"where": [0, 2, 1]}, ValueError, "where must be a bool for each"),
+        ((X * np.nan, X, 1), {}, ValueError, "queries must be finite"),
+        ((X * 1.0, X, 1), {"metric": "hamming"}, TypeError, "rows of packed bits"),
+        ((X, lg.quantize(X, axis=1), 1), {}, ValueError, "a scale for each row"),
         ((X, X, -1), {}, ValueError, "k must not be negative"),
         ((X, X, 1), {"metric": "l1"}, ValueError, "metric must be one of"),
         ((X, np.broadcast_to(X[0], (2**32, 4)), 1), {}, ValueError, "over the limit"),

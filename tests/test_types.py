@@ -37,9 +37,10 @@ every_float_kernel = pytest.mark.parametrize("kernel", kernels_of("float32"), id
 
 def random_cases(kernel, dtype, count):
     rng = seeded(kernel.name)
+    drawn = rng.choice(LAYOUTS, (3, 2))  # each costs a compile
     for number in range(count):
         m, n, k = rng.integers(1, (15, 80, 80))
-        layouts = rng.choice(LAYOUTS, 2) if number % 2 else natural_layouts(kernel)
+        layouts = drawn[number % 6 // 2] if number % 2 else natural_layouts(kernel)
         edge = rng.choice(["start", "end"])
         a = placed(values(rng, dtype, m, k), layouts[0], edge)
         b = placed(values(rng, dtype, k, n), layouts[1], edge)

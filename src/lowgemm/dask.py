@@ -55,7 +55,7 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
     a, b = (da.broadcast_to(x, (*batch, *(1, *x.shape)[-2:])) for x in (a, b))
     a_zero, b_zero = (x[(None,) * (len(rows) - x.ndim)] for x in (a_zero, b_zero))
 
-    dtype = np.float32 if call.is_float else np.int64
+    dtype = call.sums.dtype if call.is_float else np.int64
     # Dask warns when an operation has many more blocks than its inputs, as every product does.
     with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
         partials = da.blockwise(
@@ -71,7 +71,8 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
         bias = da.broadcast_to(da.asarray(bias), total.shape).rechunk(total.chunks)
     ending = Call(None, None, output=call.output, dtype=call.result.dtype, overflow=call.overflow)
     meta = np.empty((0,) * total.ndim, ending.dtype)
-    return da.map_blocks(functools.partial(_finish, options=ending), total, bias, meta=meta)
+    finish = functools.partial(_finish, options=ending, dtype=adapters.empty_operands(call).dtype)
+    return da.map_blocks(finish, total, bias, meta=meta)
 
 
 def _lazy(name: str, given: Any) -> Any:
@@ -103,7 +104,7 @@ def _keep(block: Array, **_: Any) -> Array:
 
 
 def _plus(x: Array, y: Array) -> Array:
-    if x.dtype == np.float32:
+    if np.issubdtype(x.dtype, np.floating):
         return np.asarray(x + y.astype(x.dtype))
     x_range, y_range = Range.of_values(x), Range.of_values(y)
     fits = all(each.fits(I64) for each in (x_range, y_range, x_range.plus(y_range)))
@@ -127,10 +128,12 @@ def _part(value: Any, place: tuple[slice, ...]) -> Any:
     return value[tuple(x if size > 1 else slice(None) for x, size in axes)]
 
 
-def _finish(total: Array, addend: Array | None, options: Call, block_info: Any = None) -> Array:
+def _finish(
+    total: Array, addend: Array | None, options: Call, dtype: Any, block_info: Any = None
+) -> Array:
     total = np.asarray(total) if addend is None else _plus(np.asarray(total), np.asarray(addend))
     place = tuple(slice(*bounds) for bounds in block_info[0]["array-location"])
-    (*rows, columns), dtype = np.atleast_2d(total).shape, "f4" if total.dtype == "f4" else "i1"
+    *rows, columns = np.atleast_2d(total).shape
     a, b = np.empty((*rows, 0), dtype), np.empty((0, columns), dtype)
     call = options._replace(a=a, b=b, bias=total, output=_part(options.output, place))
     return np.asarray(adapters.run(_ONE_THREAD, *call)).reshape(total.shape)

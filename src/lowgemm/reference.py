@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.model.formats import Array
+from lowgemm.model import formats
+from lowgemm.model.formats import BITS, Array
+from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
 from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
 
@@ -30,16 +32,21 @@ def matmul(
     `previous` is what `out` held, for a `Blend`. To accumulate, count it into `bias`.
     """
     a, b, bias = np.asarray(a), np.asarray(b), np.asarray(0 if bias is None else bias)
-    if "float" in a.dtype.name:
+    if formats.of(a) == BITS:
+        return differing_bits(a.view(np.uint8), b.view(np.uint8).T)
+    default = formats.result_of(formats.of(a), formats.of(b))
+    if default.is_float:
         with np.errstate(all="ignore"):
-            real = a.astype(np.float64) @ b.astype(np.float64) + bias
+            real = a.astype(np.float64) @ b.astype(np.float64) + bias.astype(np.float64)
+            if isinstance(output, Dequantize):
+                return apply(output, np.asarray(real))
             real = _blend(output, real, previous) if isinstance(output, Blend) else real
-            return np.asarray(real).astype(dtype or (a.dtype if a.dtype == b.dtype else "f4"))
+            return np.asarray(real).astype(dtype or default.dtype)
+    a, b = (x.astype(np.int8) if formats.of(x).is_sub_byte else x for x in (a, b))
     total = exact_sum(a, b, a_zero, b_zero, bias)
     if output is None:
-        default = np.int32 if a.itemsize == b.itemsize == 1 else np.int64
-        return _narrow(total, default if dtype is None else dtype, overflow)
-    return apply(output, _narrow(total, np.int32, overflow), previous)
+        return _narrow(total, default.dtype if dtype is None else dtype, overflow)
+    return apply(output, _narrow(total, default.dtype, overflow), previous)
 
 
 def exact_sum(*arguments: npt.ArrayLike) -> Array:
@@ -65,7 +72,7 @@ def _narrow(total: Array, dtype: Any, overflow: str) -> Array:
 
 
 def apply(stage: Stage, acc: Array, previous: npt.ArrayLike = 0) -> Array:
-    """A stage's result for int32 sums."""
+    """A stage's result for those sums."""
     with np.errstate(over="ignore", under="ignore", invalid="ignore"):
         if isinstance(stage, Requantize):
             return np.asarray(_requantize(stage, acc)).astype(stage.dtype)
@@ -87,12 +94,15 @@ def _requantize(stage: Requantize, acc: Array) -> Any:
         rounded = whole + np.sign(product) * (abs(product - whole) >= 0.5)
     else:
         fixed = scale if isinstance(scale, Multiplier) else Multiplier.from_scale(scale)
-        x, q, e = (np.asarray(v).astype(np.int64) for v in (acc, fixed.q, fixed.exponent))
+        exact = np.int64 if acc.itemsize <= 4 else object
+        x, q, e = (np.asarray(v).astype(exact) for v in (acc, fixed.q, fixed.exponent))
+        x = np.array(x, ndmin=1)  # NumPy makes Python's numbers of scalar objects
         if stage.rounding == "single":
             rounded = _ties_up(x * q, 31 - e)
         else:  # the doubling high multiply of x * 2**max(e, 0), and then a rounding right shift
-            high = np.clip(_ties_up(x * q, 31 - np.maximum(e, 0)), -(2**31), 2**31 - 1)
-            rounded = np.sign(high) * _ties_up(abs(high), np.maximum(-e, 0))
+            high = _ties_up(x * q, 31 - e * (e > 0))
+            rounded = np.sign(high) * _ties_up(abs(high), -e * (e < 0))
+        rounded = rounded.reshape(np.broadcast_shapes(acc.shape, q.shape, e.shape))
     # float64 holds exactly every value that is not about to saturate.
     shifted = np.asarray(rounded).astype(np.float64) + stage.zero
     low, high = map(float, stage.clamp or (-np.inf, np.inf))
@@ -117,17 +127,41 @@ def _dequantize(stage: Dequantize, acc: Array) -> Any:
     return activate(stage.activation, real.astype(np.float64)).astype(np.float32)
 
 
-def topk(queries: Array, corpus: Array, k: int, metric: str = "dot") -> tuple[Array, Array]:
-    q, c = queries.astype(np.int64), corpus.astype(np.int64)
+def differing_bits(x: Array, y: Array) -> Array:
+    """For each row of x and each row of y."""
+    counts = [np.bitwise_count(row ^ y).sum(1) for row in x]
+    return np.array(counts, np.int32).reshape(len(x), len(y))
+
+
+def _scores(queries: Any, corpus: Any, metric: str) -> Array:
+    if metric in ("hamming", "jaccard"):
+        q, c = (np.unpackbits(x.view(np.uint8), 1).astype(np.int64) for x in (queries, corpus))
+        either = q.sum(1)[:, None] + c.sum(1) - (both := q @ c.T)
+        return np.asarray(either - both if metric == "hamming" else both / np.maximum(either, 1))
+    q, c = map(_exact_values, (queries, corpus))
     scores, q_norms, c_norms = q @ c.T, (q * q).sum(1)[:, None], (c * c).sum(1)
-    if metric == "l2":
-        scores = q_norms + c_norms - 2 * scores
     if metric == "cosine":
-        inverse = [1 / np.sqrt(np.maximum(norms, 1)) for norms in (q_norms, c_norms)]
-        scores = (scores * inverse[0] * inverse[1]).astype(np.float32)
-    indices = np.argsort(scores if metric == "l2" else -scores, 1, "stable")[:, :k]
-    best = np.take_along_axis(scores, indices, 1)
-    return best.astype("f4" if metric == "cosine" else "i4"), indices
+        inverse = [1 / np.sqrt(np.where(norms, norms, 1)) for norms in (q_norms, c_norms)]
+        return np.asarray(scores * inverse[0] * inverse[1])
+    return np.asarray(q_norms + c_norms - 2 * scores if metric == "l2" else scores)
+
+
+def _exact_values(x: Any) -> Array:
+    if isinstance(x, Quantized):
+        return np.asarray((x.values.astype(np.float64) - x.spread(x.zero)) * x.spread(x.scale))
+    return np.asarray(x).astype(np.float64 if formats.of(x).is_float else np.int64)
+
+
+def topk(
+    queries: Any, corpus: Any, k: int, metric: str = "dot", where: Array | None = None
+) -> tuple[Array, Array]:
+    """With floats or scales, up to the rounding of the scores."""
+    scores = _scores(queries, corpus, metric)
+    scores = scores.astype(np.float32 if scores.dtype == np.float64 else np.int32)
+    allowed = np.arange(scores.shape[1]) if where is None else np.flatnonzero(where)
+    sign = np.float64(1 if metric in ("l2", "hamming") else -1)
+    indices = allowed[np.argsort(sign * scores[:, allowed], 1, "stable")[:, :k]]
+    return np.take_along_axis(scores, indices, 1), indices
 
 
 def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:

@@ -12,10 +12,19 @@ from lowgemm.cpu.backend import CPU
 from lowgemm.cpu.binding import flat_buffers, regroup
 from lowgemm.dispatch import planning, routes
 from lowgemm.dispatch.registry import Choice
-from lowgemm.dispatch.true_sums import TrueSums
+from lowgemm.dispatch.true_sums import TrueSums, empty_operands
 from lowgemm.model.call import Call, Context
 
-__all__ = ["CONTEXT", "Choice", "as_workspace", "checked", "flat_buffers", "regroup", "run"]
+__all__ = [
+    "CONTEXT",
+    "Choice",
+    "as_workspace",
+    "checked",
+    "empty_operands",
+    "flat_buffers",
+    "regroup",
+    "run",
+]
 
 workspace_bytes = functools.partial(planning.workspace_bytes, CPU)
 

@@ -13,10 +13,10 @@ from lowgemm.model.arguments import as_array, integers, one_of
 from lowgemm.model.call import Call
 from lowgemm.model.epilogue import STRIDED
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.formats import BF16, F16, F32, FLOATS, INTEGERS, Array
+from lowgemm.model.formats import BF16, F16, F32, FLOATS, INTEGERS, TINY_FLOATS, Array
 from lowgemm.model.geometry import MAX_DIMENSIONS, Shape, Shaped, batch_shape
 from lowgemm.model.labels import check_labels, has_labels
-from lowgemm.model.stages import Blend, Dequantize, Requantize, Stage, is_flat
+from lowgemm.model.stages import Blend, Requantize, Stage, is_flat
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -32,13 +32,13 @@ def check_all_labels(given: Call) -> None:
 
 
 def check_operand(name: str, operand: Any) -> None:
-    if formats.find(dtype := operand.dtype) not in (*INTEGERS, *FLOATS):
+    if not formats.find(dtype := operand.dtype):
         mend = "if it holds whole numbers that fit 64 bits, convert it with .astype(np.int64)"
         if "float" in str(dtype) or "complex" in str(dtype):
             mend = "convert it with .astype(np.float32), or call numpy.matmul"
         raise TypeError(
-            f"{name} has type {formats.find(dtype) or dtype}, but lowgemm multiplies bool, "
-            f"integers, {_listed(FLOATS, 'and')}; {mend}"
+            f"{name} has type {dtype}, but lowgemm multiplies bool, integers, "
+            f"{_listed((*TINY_FLOATS, *FLOATS), 'and')}; {mend}"
         )
     if not 1 <= operand.ndim <= MAX_DIMENSIONS:
         raise ValueError(f"{name} must have 1 to {MAX_DIMENSIONS} dimensions, got {operand.ndim}")
@@ -55,7 +55,8 @@ def checked(call: Call) -> Call:
             f"output must be a stage such as Requantize or Dequantize, got {call.output!r}"
         )
     if call.source == STRIDED:
-        _check_operands(call.a, call.b)
+        check_operand("a", call.a)
+        check_operand("b", call.b)
     else:
         call = call._replace(a=layer_input(call.a, depth=call.b.shape[0]))
     a, b, shape = call.a, call.b, call.shape
@@ -73,7 +74,9 @@ def checked(call: Call) -> Call:
     if call.is_float:
         for name, zero in (("a_zero", call.a_zero), ("b_zero", call.b_zero)):
             if not _is_opaque(zero) and np.any(integers(name, zero)):
-                raise TypeError(f"floats take no zero points, but {name} is {zero!r}")
+                raise TypeError(
+                    f"a product with floats takes no zero points, but {name} is {zero!r}"
+                )
         return call._replace(a_zero=0, b_zero=0, bias=_bias(call.bias, shape, _float_bias))
     batch = batch_shape(a.shape, b.shape)
     return call._replace(
@@ -81,16 +84,6 @@ def checked(call: Call) -> Call:
         b_zero=_zero_point("b_zero", call.b_zero, (*batch, *b.shape[-2:]), -min(b.ndim, 2)),
         bias=_bias(call.bias, shape, _integer_bias),
     )
-
-
-def _check_operands(a: Any, b: Any) -> None:
-    check_operand("a", a)
-    check_operand("b", b)
-    if formats.of(a).is_float != formats.of(b).is_float:
-        raise TypeError(
-            f"a has type {formats.of(a)} and b has type {formats.of(b)}, but integers and floats "
-            "do not mix; convert one with .astype(), or call numpy.matmul"
-        )
 
 
 def layer_input(x: Any, depth: int) -> Any:
@@ -136,10 +129,8 @@ def _check_broadcast(name: str, shape: Shape, against: str, target: Shape) -> No
 
 def _check_stage(call: Call, shape: Shape) -> None:
     stage = call.output
-    if call.is_float and isinstance(stage, Requantize | Dequantize):
-        raise TypeError(
-            f"{type(stage).__name__} takes integer sums, but a has type {formats.of(call.a)}"
-        )
+    if call.is_float and isinstance(stage, Requantize):
+        raise TypeError("Requantize takes integer sums, but this is a product of floats")
     if isinstance(stage, Blend) and stage.beta and call.out is None:
         raise ValueError(f"Blend with beta={stage.beta} needs out= to scale")
     if is_flat(stage.parameters.get("row_scale")) and call.b.ndim > 1:

@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from lowgemm.model.formats import Array
+from lowgemm.model import formats
+from lowgemm.model.formats import E2M1, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, zero_steps
 
@@ -161,6 +162,16 @@ def _fit_groups(plain: Array, bits: int, group: int) -> tuple[Array, Array, Arra
 def from_quantized(weight: Quantized, **rest: Any) -> Weights:
     """With exactly the given values, scales and zero points."""
     (rows, depth), values = weight.shape, weight.values
+    layout: dict[str, Any] = {"group": weight.group, "group_axis": weight.group_axis}
+    if formats.of(values) == E2M1:  # in halves, its values are whole numbers up to 12
+        halves = (values.astype(np.float32) * 2).astype(np.int8)
+        return from_quantized(
+            Quantized(halves, weight.scale / 2, 2 * weight.zero, **layout), **rest
+        )
+    if weight.bits == 2 and (weight.group or 16) % 16:  # four steps of K would not share a byte
+        return from_quantized(
+            Quantized(values, weight.scale, weight.zero, bits=4, **layout), **rest
+        )
     if values.itemsize > 1:
         raise TypeError(f"a Quantized weight must hold int8 or uint8, got {values.dtype}")
     scale, zero = (np.array(x, ndmin=2) for x in (weight.scale, weight.zero.astype(np.int64)))
@@ -186,6 +197,7 @@ def from_quantized(weight: Quantized, **rest: Any) -> Weights:
         return Weights(codes, np.broadcast_to(scale[:, 0], rows).astype(np.float32), **common)
 
     group = check_group(group, depth)
+    group += group % 16 * (weight.bits == 2)  # only if it covers a whole row
     shape, zero = (rows, -(-depth // group)), (zero + shift) * zero_steps(weight.bits)
     if ((zero < 0) | (zero > 255)).any():
         raise ValueError(

@@ -1,5 +1,6 @@
 """The names of `lowgemm` that need the kernel generator, and so are loaded at their first use."""
 
+from lowgemm.api.bits import Bits
 from lowgemm.api.linear import Linear
 from lowgemm.api.matmul import matmul
 from lowgemm.api.packed import Packed, pack
@@ -10,6 +11,7 @@ from lowgemm.api.topk import topk
 from lowgemm.dispatch.registry import kernels, register, unregister
 
 __all__ = [
+    "Bits",
     "Linear",
     "Packed",
     "Plan",

@@ -1,9 +1,10 @@
-"""`topk`: exact nearest neighbours among 8-bit vectors, with no matrix of scores."""
+"""`topk`: exact nearest neighbours, with no matrix of all scores."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -11,44 +12,39 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.api.bits import Bits
+from lowgemm.api.matmul import matmul
 from lowgemm.api.multiply import run
 from lowgemm.api.packed import Packed
+from lowgemm.api.scoring import METRICS, ON_BITS, Rows, Scoring
 from lowgemm.cpu.binding import progress as bars
 from lowgemm.cpu.epilogue.top import HEADER
-from lowgemm.cpu.operands.norms import squared_norms
 from lowgemm.cpu.runtime import pool
 from lowgemm.model import formats
 from lowgemm.model.arguments import as_array, count, one_of
-from lowgemm.model.call import Call, Context
-from lowgemm.model.epilogue import Operation
-from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.formats import BOOL, F32, F64, I8, I32, U8, Array
+from lowgemm.model.call import Context
+from lowgemm.model.epilogue import STORE, Operation
+from lowgemm.model.formats import BITS, BOOL, I8, I32, I64, U8, Array
 from lowgemm.model.labels import check_labels
+from lowgemm.model.quantized import Quantized, float32_range
 from lowgemm.model.ranges import Range
 from lowgemm.model.stages import Stage
 
 _MAX_ROWS = 2**32 - 1
 _CHUNK_ROWS = 1 << 18
 _CHUNK_BYTES = 16 << 20  # with norms, which then leave the chunk in cache for the product
+_COPY_BYTES = 2 << 20  # of a chunk that is gathered or unpacked
 _HEAP_BYTES = 128 << 20  # beyond one thread's; fewer threads run if k is that large
-_INT32 = np.dtype(np.int32)
-
-# From a dot product to what is ranked. The terms are squared norms, or inverse norms.
-_SCORING = {
-    "dot": [],
-    "cosine": [
-        Operation("convert", option=F64),
-        Operation("multiply", ("query_term",)),
-        Operation("multiply", ("corpus_term",)),
-        Operation("convert", option=F32),
-    ],
-    "l2": [Operation("distance", ("query_term", "corpus_term"))],
-}
-_KEEPING = Operation("top", ("threshold", "heap", "index"))
+_KEY_BYTES = 2 << 20  # of the candidates that are stored at once, if k allows
+_FEW_SCORES = 600
+_LISTING_OVERHEAD = 8000  # as candidates
+_WORST = np.iinfo(np.int64).min
+_HEAPING = Operation("top", ("threshold", "heap", "index"))
+_LISTING = (Operation("candidate", ("index", "first")), STORE)
 
 
 @functools.cache
-def _context(threads: int) -> Context:
+def _context(threads: int | None) -> Context:
     return Context({}, max_threads=threads)
 
 
@@ -58,11 +54,12 @@ def _row_numbers(count: int) -> Array:
 
 
 def topk(
-    queries: npt.ArrayLike,
-    corpus: npt.ArrayLike,
+    queries: npt.ArrayLike | Quantized,
+    corpus: npt.ArrayLike | Quantized,
     k: int,
     *,
     metric: str = "dot",
+    where: npt.ArrayLike | None = None,
     progress: bool = False,
 ) -> tuple[Any, Any]:
     """Each query's `k` best rows of the corpus, as `(scores, indices)`, best first.
@@ -70,128 +67,254 @@ def topk(
     Of equal scores, the lower index comes first. Both results have the shape (Q, min(k, N)).
 
     Args:
-        queries: 8-bit, of shape (Q, K), or one query of shape (K,).
-        corpus: 8-bit, of shape (N, K). It may be a memmap, or `pack(corpus.T)`.
-        metric: "dot", the greatest first; "l2", the squared distance, the least first; or "cosine".
-            The first two are exact int32. Cosines are float32, and 0 for a zero vector.
+        queries: 8-bit, floats or `Quantized`, of shape (Q, K); or one query of shape (K,).
+        corpus: 8-bit or `Quantized`, of shape (N, K). It may be a memmap, `Bits` or
+            `pack(corpus.T)`. A `Quantized` has one scale, or one for each row.
+        metric: "dot" or "cosine", the greatest first; or "l2", the squared distance, the least
+            first. On uint8 rows of packed bits: "hamming", the least first, or "jaccard". Scores
+            are exact int32 where they are whole numbers, and else float32.
+        where: A bool for each row of the corpus. Only rows for which it holds are searched.
         progress: Show a progress bar.
     """
-    one_of("metric", metric, tuple(_SCORING))
-    given, columns = _matrices(queries, corpus)
-    rows, total = np.atleast_2d(given), columns.shape[1]
-    k = min(count("k", k), total)
-    _check_overflow(rows, columns, metric)
+    if metric == "dot" and where is None and _is_tiny(queries, corpus, k) and not progress:
+        scores = matmul(queries, corpus.T)  # type: ignore[arg-type, union-attr]
+        order = (~scores).argsort(kind="stable")[..., :k]
+        return ~np.sort(~scores)[..., :k], order
+    one_of("metric", metric, METRICS)
+    asking, searched, is_vector = _sides(queries, corpus, metric)
+    total = searched.values.shape[isinstance(searched.values, Packed)]
+    allowed = None if where is None else _filter(where, total)
+    eligible = total if allowed is None else int(np.count_nonzero(allowed))
+    k, scoring = min(count("k", k), eligible), Scoring(metric, asking, searched)
+    # A heap takes about k * (1 + ln(N / k)) insertions, each as costly as listing 40 candidates.
+    heaping = 40 * k * (1 + math.log(max(eligible, 1) / max(k, 1)))
+    lists = (heaping - eligible) * len(asking.values) > _LISTING_OVERHEAD
+    lists |= scoring.floats_meet_zeros and metric == "l2"  # a stage has no room for heaps too
+    is_whole = isinstance(searched.values, Packed)
+    best = (_Lists if lists and not is_whole else _Heaps)(len(asking.values), k)
+    size = asking.values.size
+    with bars.bar(size * eligible) if progress else contextlib.nullcontext():
+        done = 0
+        for first, index, chunk in _chunks(searched, allowed, metric, best.most_rows):
+            _search(best, scoring, asking, chunk, first, index)
+            bars.reach(size * (done := done + len(index)))
 
-    threads = min(pool.get_limit(), 1 + _HEAP_BYTES // max(8 * len(rows) * k, 1))
-    records = np.full((len(rows), HEADER + threads * k), np.iinfo(np.int64).min)
-    records[:, 0] = k
-    heaps = records.ctypes.data + np.arange(len(rows))[:, None] * records.strides[0]
-    state: dict[str, Any] = {"threshold": np.full((len(rows), 1), -(2**31), _INT32), "heap": heaps}
-    if metric != "dot":
-        state["query_term"] = _term(metric, squared_norms(rows))[:, None]
-    with bars.bar(rows.size * total) if progress else contextlib.nullcontext():
-        for first, chunk in _chunks(columns, metric) if k and len(rows) else ():
-            records[:, 1], size = first, chunk.shape[1]
-            shared = size <= _CHUNK_ROWS
-            index = _row_numbers(_CHUNK_ROWS)[:size] if shared else np.arange(size, dtype=_INT32)
-            if metric != "dot":
-                state["corpus_term"] = _term(metric, _column_norms(chunk))
-            stage = Stage([*_SCORING[metric], _KEEPING], I32, **state, index=index)
-            run(_context(threads), *Call(rows, chunk, output=stage, overflow="wrap"))
-            bars.reach(rows.size * (first + size))
-
-    best = np.sort(records[:, HEADER:])[:, : -k - 1 : -1].reshape(*given.shape[:-1], k)
-    results = _scores(metric, (best >> 32).astype(_INT32)), ~best & 0xFFFFFFFF
+    keys = np.sort(best.keys())[:, : -k - 1 : -1]
+    keys = keys[0] if is_vector else keys
+    results = scoring.scores((keys >> 32).astype(np.int32)), ~keys & 0xFFFFFFFF
     torch = sys.modules.get("torch")
     if torch and isinstance(queries, torch.Tensor):
         return torch.from_numpy(results[0]), torch.from_numpy(results[1])
     return results
 
 
-def _matrices(queries: Any, corpus: Any) -> tuple[Array, Any]:
-    """The queries, and the corpus as columns."""
-    rows = _as_bytes("queries", queries)
+def _is_tiny(queries: Any, corpus: Any, k: Any) -> bool:
+    """Whether sorting all scores takes less time than setting a search up."""
+    if not (type(queries) is type(corpus) is np.ndarray and type(k) is int and k >= 0):
+        return False
+    if not (queries.dtype.char in "bB?" and corpus.dtype.char in "bB?" and corpus.ndim == 2):
+        return False
+    depth = corpus.shape[1]
+    fits = 0 < queries.ndim <= 2 and 0 < queries.shape[-1] == depth < 1 << 15
+    return fits and queries.size * len(corpus) <= _FEW_SCORES * depth
+
+
+class _Heaps:
+    """Keeps the best inside the kernel. `cpu/epilogue/top.py` describes the records and keys."""
+
+    def __init__(self, queries: int, k: int) -> None:
+        threads = min(pool.get_limit(), 1 + _HEAP_BYTES // max(8 * queries * k, 1))
+        self.k, self.context, self.most_rows = k, _context(threads), _CHUNK_ROWS
+        self.records = np.full((queries, HEADER + threads * k), _WORST)
+        self.records[:, 0] = k
+        heaps = self.records.ctypes.data + np.arange(queries)[:, None] * self.records.strides[0]
+        self.state: dict[str, Any] = {
+            "threshold": np.full((queries, 1), -(2**31), np.int32),
+            "heap": heaps,
+        }
+
+    def stage(self, operations: list[Operation], first: int, arrays: dict[str, Any]) -> Stage:
+        self.records[:, 1] = first
+        return Stage([*operations, _HEAPING], I32, **arrays | self.state)
+
+    def add(self, result: Any) -> None:
+        pass
+
+    def keys(self) -> Array:
+        return self.records[:, HEADER:]
+
+
+class _Lists:
+    """For a k that is much of the corpus: it stores a chunk's candidates, and partitions them."""
+
+    def __init__(self, queries: int, k: int) -> None:
+        self.k, self.context, self.best = (
+            k,
+            _context(None),
+            np.empty((queries, 0 if queries else k), np.int64),
+        )
+        self.most_rows = min(max(_KEY_BYTES // 8 // max(queries, 1), 2 * k), _CHUNK_ROWS)
+
+    def stage(self, operations: list[Operation], first: int, arrays: dict[str, Any]) -> Stage:
+        return Stage([*operations, *_LISTING], I64, first=np.array(first), **arrays)
+
+    def add(self, result: Array) -> None:
+        found = _greatest(result, self.k)
+        self.best = _greatest(np.hstack([self.best, found]), self.k) if self.best.size else found
+
+    def keys(self) -> Array:
+        return self.best
+
+
+def _greatest(keys: Array, k: int) -> Array:
+    if keys.shape[1] > k:
+        keys.partition(-k)
+    return keys[:, -k:]
+
+
+def _search(
+    best: _Heaps | _Lists, scoring: Scoring, asking: Rows, chunk: Rows, first: int, index: Array
+) -> None:
+    if not (best.k and len(asking.values) and len(index)):
+        return
+    arrays = scoring.query_terms | scoring.terms("corpus", chunk) | {"index": index}
+    stage = best.stage(scoring.operations, first, arrays)
+    zeros: list[Any] = [0, 0]
+    if not scoring.floats_meet_zeros:
+        zeros[0] = 0 if asking.zero is None else asking.zero[:, None]
+        zeros[1] = 0 if chunk.zero is None else chunk.zero
+    columns = chunk.values if isinstance(chunk.values, Packed) else chunk.values.T
+    options = (None, "wrap", False, None)
+    best.add(run(best.context, asking.values, columns, None, *zeros, None, stage, *options))
+
+
+def _chunks(
+    corpus: Rows, allowed: Array | None, metric: str, most: int
+) -> Iterator[tuple[int, Array, Rows]]:
+    """The number of a first row; each row's after it, or -1 if it is left out; and those rows."""
+    values = corpus.values
+    if isinstance(values, Packed):
+        index = np.arange(values.shape[1], dtype=np.int32)
+        yield 0, index if allowed is None else np.where(allowed, index, np.int32(-1)), corpus
+        return
+    total, depth = values.shape
+    gathers = allowed is not None and 3 * np.count_nonzero(allowed) < total
+    if gathers or isinstance(values, Bits) or metric not in ("dot", "hamming"):
+        nbytes = _COPY_BYTES if gathers or isinstance(values, Bits) else _CHUNK_BYTES
+        most = min(max(nbytes // max(depth, 1), 256), most)
+    step = 1 << 24 if gathers else most
+    for first in range(0, total, step):
+        rows = slice(first, min(first + step, total))
+        part, index = corpus.take(rows), _row_numbers(_CHUNK_ROWS)[: rows.stop - first]
+        if allowed is not None and gathers:
+            kept = np.flatnonzero(allowed[rows]).astype(np.int32)
+            for index in (kept[start : start + most] for start in range(0, len(kept), most)):
+                yield first, index, _unpacked(part.take(index))
+        else:
+            marked = index if allowed is None else np.where(allowed[rows], index, np.int32(-1))
+            yield first, marked, _unpacked(part)
+
+
+def _unpacked(rows: Rows) -> Rows:
+    return rows._replace(values=np.asarray(rows.values))
+
+
+def _filter(where: Any, total: int) -> Array:
+    allowed = as_array("where", where)
+    if allowed.shape != (total,) or (total and allowed.dtype != np.bool_):
+        raise ValueError(
+            f"where must be a bool for each of the corpus's {total} rows, "
+            f"got {allowed.dtype} of shape {allowed.shape}"
+        )
+    return allowed
+
+
+def _sides(queries: Any, corpus: Any, metric: str) -> tuple[Rows, Rows, bool]:
+    """The queries, the corpus, and whether the former are one vector."""
     packed = isinstance(corpus, Packed)
     check_labels("K", queries=(queries, -1), corpus=(corpus, 0 if packed else -1))
-    if packed and corpus.shape[:1] != rows.shape[-1:]:
+    asking, searched = _rows("queries", queries), _rows("corpus", corpus)
+    asked, shape = asking.values.shape, searched.values.shape[:: -1 if packed else 1]
+    if packed and shape[-1:] != asked[-1:]:
         raise ValueError(
-            f"a packed corpus must have shape (K, N), with the K of the queries {rows.shape}; "
+            f"a packed corpus must have shape (K, N), with the K of the queries {asked}; "
             f"got {corpus.shape}. For a corpus of rows, pass pack(corpus.T)"
         )
     if packed and corpus.is_cuda:
         raise ValueError("corpus is on a GPU, but topk runs on the host")
-    columns = _checked_bytes("corpus", corpus) if packed else _as_bytes("corpus", corpus).T
-    if rows.ndim not in (1, 2) or columns.ndim != 2 or rows.shape[-1] != columns.shape[0]:
+    if len(asked) not in (1, 2) or len(shape) != 2 or asked[-1] != shape[1]:
         raise ValueError(
-            f"queries and corpus must have shapes (Q, K) and (N, K), "
-            f"got {rows.shape} and {columns.shape[::-1]}"
+            f"queries and corpus must have shapes (Q, K) and (N, K), got {asked} and {shape}"
         )
-    if columns.shape[1] > (2**31 - 1 if isinstance(columns, Packed) else _MAX_ROWS):
+    if shape[0] > (2**31 - 1 if packed else _MAX_ROWS):
         raise ValueError(
-            f"corpus has {columns.shape[1]} rows, "
-            "over the limit of 2**32 - 1, or 2**31 - 1 if packed"
+            f"corpus has {shape[0]} rows, over the limit of 2**32 - 1, or 2**31 - 1 if packed"
         )
-    return rows, columns
+    asking = asking._replace(values=asking.values.reshape(math.prod(asked[:-1]), asked[-1]))
+    if metric in ON_BITS:
+        return _as_bits("queries", asking), _as_bits("corpus", searched), len(asked) == 1
+    _check_overflow(asking, searched, metric)
+    return asking, searched, len(asked) == 1
 
 
-def _as_bytes(name: str, given: Any) -> Any:
-    array = as_array(name, given)
-    if isinstance(given, list | tuple) and array.dtype == np.int64:
-        for format in filter(Range.of_values(array).fits, (I8, U8)):
-            return array.astype(format.dtype)
-    return _checked_bytes(name, array)
-
-
-def _checked_bytes(name: str, array: Any) -> Any:
-    if formats.find(array.dtype) not in (BOOL, I8, U8):
+def _rows(name: str, given: Any) -> Rows:
+    if isinstance(given, Quantized):
+        return Rows(_rows(name, given.values).values, *_by_row(name, given))
+    is_kept = name == "corpus" and isinstance(given, Packed | Bits)
+    values = given if is_kept else as_array(name, given)
+    if isinstance(given, list | tuple) and values.dtype == np.int64:
+        for fitting in filter(Range.of_values(values).fits, (I8, U8)):
+            return Rows(values.astype(fitting.dtype))
+    format = formats.find(values.dtype)
+    if name == "queries" and format and format.is_float:
+        return Rows(float32_range(name, values).astype(np.float32, copy=False))
+    if format not in (BOOL, I8, U8):
         raise TypeError(
-            f"{name} must have type int8, uint8 or bool, got {array.dtype}; see lowgemm.quantize"
+            f"{name} must have type int8, uint8 or bool{', or floats' * (name == 'queries')}, "
+            f"got {values.dtype}; see lowgemm.quantize"
         )
-    return array
+    return Rows(values)
 
 
-def _check_overflow(rows: Array, columns: Any, metric: str) -> None:
-    def fits(x: Range, y: Range) -> bool:
-        term = x.minus(y).times(x.minus(y)) if metric == "l2" else x.times(y)
-        return bool(term.magnitude * rows.shape[1] < 2**31)
+def _by_row(name: str, given: Quantized) -> tuple[Array, Array | None]:
+    """Its scales and zero points."""
+    scale, zero = (np.atleast_2d(given.spread(x)) for x in (given.scale, given.zero))
+    if max(scale.shape[-1], zero.shape[-1]) > 1 or scale.ndim > 2:
+        raise ValueError(
+            f"a Quantized {name} must have one scale or a scale for each row, as "
+            f"quantize(x, axis=0) gives; got {given.scale.shape} for values of {given.shape}"
+        )
+    rows = math.prod(given.shape[:-1])
+    zeros = np.broadcast_to(zero[:, 0].astype(np.int64), rows) if zero.any() else None
+    return np.broadcast_to(scale[:, 0], rows), zeros
 
-    if not fits(*(Range.of_format(formats.of(x)) for x in (rows, columns))):
-        held = getattr(columns, "held", columns)
-        values = getattr(held, "values", None) or Range.of_values(held)
-        if not fits(Range.of_values(rows), values):
-            raise OverflowError(
-                f"with K = {rows.shape[1]} and these values, a score may not fit int32"
-            )
+
+def _as_bits(name: str, rows: Rows) -> Rows:
+    values = rows.values
+    if not isinstance(values, np.ndarray) or rows.is_real or formats.of(values) not in (I8, U8):
+        raise TypeError(
+            f"for this metric, {name} must be a plain array of uint8 rows of packed bits, "
+            f"as numpy.packbits gives; got {type(values).__name__} of {values.dtype}"
+        )
+    if values.shape[1] >= 1 << 28:
+        raise OverflowError(f"with rows of {values.shape[1]} bytes, a score may not fit int32")
+    return Rows(values.view(BITS.dtype))
 
 
-def _chunks(columns: Any, metric: str) -> Iterator[tuple[int, Any]]:
-    if isinstance(columns, Packed):
-        yield 0, columns
+def _check_overflow(asking: Rows, searched: Rows, metric: str) -> None:
+    depth, sides = asking.values.shape[1], (asking, searched)
+    if formats.of(asking.values).is_float:
         return
-    depth, total = columns.shape
-    cached = min(max(_CHUNK_BYTES // max(depth, 1), 256), _CHUNK_ROWS)
-    step = _CHUNK_ROWS if metric == "dot" else cached
-    for first in range(0, total, step):
-        yield first, columns[:, first : first + step]
 
+    def fits(*ranges: Range) -> bool:
+        zeros = (Range(0, 0) if x.zero is None else Range.of_values(x.zero) for x in sides)
+        x, y = map(Range.minus, ranges, zeros)
+        exact_l2 = metric == "l2" and not (asking.is_real or searched.is_real)
+        term = x.minus(y).times(x.minus(y)) if exact_l2 else x.times(y)
+        return bool(term.magnitude * depth < 2**31)
 
-def _column_norms(columns: Any) -> Array:
-    if not isinstance(columns, Packed):
-        return squared_norms(columns.T)
-    if "_norms" not in vars(columns):  # it is immutable, so they are worked out once
-        columns._set(_norms=squared_norms(np.asarray(columns).T))
-    norms: Array = vars(columns)["_norms"]
-    return norms
-
-
-@standard_floats()
-def _term(metric: str, squares: Array) -> Array:
-    if metric == "l2":
-        return squares.astype(_INT32)  # wrapping, as the sum does until it ends in range
-    return np.divide(1, np.sqrt(squares), out=np.zeros(len(squares)), where=squares > 0)
-
-
-def _scores(metric: str, ranks: Array) -> Array:
-    if metric == "cosine":
-        return np.asarray((ranks ^ ((ranks >> 31) & 0x7FFFFFFF)).view(np.float32))
-    return -ranks if metric == "l2" else ranks
+    if not fits(*(Range.of_format(formats.of(x.values)) for x in sides)):
+        held = getattr(searched.values, "held", searched.values)
+        values = held.span if isinstance(held, Bits) else getattr(held, "values", None)
+        if not fits(Range.of_values(asking.values), values or Range.of_values(held)):
+            raise OverflowError(f"with K = {depth} and these values, a score may not fit int32")

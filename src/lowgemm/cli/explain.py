@@ -12,7 +12,7 @@ from lowgemm.model.arguments import count
 from lowgemm.model.formats import Array
 from lowgemm.model.ranges import Range
 
-_TYPES = [format.name for format in (*formats.INTEGERS, *formats.FLOATS)]
+_TYPES = [format.name for format in formats.OPERANDS]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from lowgemm.model import estimates
 from lowgemm.model.geometry import MAX_DIMENSIONS, Slot
 
 MAX_BATCH_AXES = MAX_DIMENSIONS - 2
-SLOTS = Slot.PARAMETERS + 6  # with more, a `Job` would not fit the 4 KB frame that Windows allows
+SLOTS = Slot.PARAMETERS + 7  # with more, a `Job` would not fit the 4 KB frame that Windows allows
 
 # Taking the GIL back can cost the 5 ms for which another thread may keep it.
 POLL_MS = 100

@@ -9,6 +9,7 @@ import sys
 _QUERIES = {
     "dotprod": ((16, 20), "hw.optional.arm.FEAT_DotProd", 43),
     "i8mm": ((26, 13), "hw.optional.arm.FEAT_I8MM", 66),
+    "bf16": ((26, 14), "hw.optional.arm.FEAT_BF16", 68),
 }
 
 

@@ -19,8 +19,9 @@ from lowgemm.model import devices, formats, overflow
 from lowgemm.model.arguments import as_array
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call, Context
+from lowgemm.model.encoded import Encoded
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import BOOL, I64, Array, Format
+from lowgemm.model.formats import I8, I64, U8, Array, Format
 from lowgemm.model.geometry import Geometry, Shape, Shaped, Slot
 from lowgemm.model.kernel import Kernel
 from lowgemm.model.packed import PackedMatrix, Prepared
@@ -44,8 +45,8 @@ class Cpu(Backend):
             context = context._replace(for_torch=for_torch)
         a, b, out, *addends = given.arrays
         arrays = [
-            a if type(a) is Shaped else as_array("a", a),
-            b.held if isinstance(b, Prepared) else b if type(b) is Shaped else as_array("b", b),
+            _as_operand("a", a),
+            b.held if isinstance(b, Prepared) else _as_operand("b", b),
             out if out is None or type(out) is Shaped else _as_destination(out),
             *(
                 as_array(name, x) if hasattr(x, "__dlpack__") else x
@@ -107,11 +108,18 @@ class Cpu(Backend):
         is_large = min(rounded.m, rounded.n, rounded.k) >= _LARGE
         hopeful = is_large and catalog.gains_from_narrow_bytes()
         addends = (Slot.A_ZERO, Slot.B_ZERO, Slot.BIAS, *[Slot.OUT] * bool(call.accumulate))
+        is_bounded = call.must_fit or (call.output and call.sums == I64)  # to narrow those sums
+
+        def is_measured(slot: Slot, format: Format) -> bool:
+            is_free = slot == Slot.B and problem.packed
+            return (
+                format.bits > 8 or is_free or (hopeful and slot < Slot.OUT and format in (I8, U8))
+            )
+
         return problem, {
             slot: _scanned(call[slot], layout.format)
-            for slot in (Slot.A, Slot.B, *(addends if call.must_fit else ()))
-            if (layout := problem.layouts[slot])
-            and (layout.format.bits > 8 or (hopeful and slot < Slot.OUT and layout.format != BOOL))
+            for slot in (Slot.A, Slot.B, *(addends if is_bounded else ()))
+            if (layout := problem.layouts[slot]) and is_measured(slot, layout.format)
         }
 
     def threads(self, kernel: Kernel, problem: Problem) -> int:
@@ -170,6 +178,10 @@ class Cpu(Backend):
 CPU = Cpu()
 
 
+def _as_operand(name: str, given: Any) -> Any:
+    return given if isinstance(given, Shaped) else as_array(name, given)
+
+
 def _as_destination(out: Any) -> Array:
     """In another byte order it is a copy, which `deliver` puts back."""
     if not hasattr(out, "__dlpack__"):
@@ -193,6 +205,8 @@ def _admitted(array: Any) -> Any:
 
 def _scanned(array: Any, format: Format) -> Range | None:
     """What the native scan will find, or None where it does not look."""
+    if isinstance(array, Encoded):
+        return scan.as_scanned(array.span, format)
     if isinstance(array, Shaped):
         return scan.as_scanned(array.values, format) if isinstance(array, PackedMatrix) else None
     values = distinct(np.asarray(array))

@@ -7,12 +7,13 @@ import functools
 from lowgemm.cpu import host, isa
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.dots import DotProducts
+from lowgemm.cpu.methods.popcount import Popcount
 from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
 from lowgemm.cpu.methods.winograd import Winograd
 
-METHODS = (Sweeping, DotProducts, Tiled, Winograd, Streaming)
+METHODS = (Sweeping, DotProducts, Tiled, Winograd, Popcount, Streaming)
 
 
 @functools.cache
@@ -29,6 +30,6 @@ def kernels() -> tuple[CpuKernel, ...]:
 @functools.cache
 def gains_from_narrow_bytes() -> bool:
     """Whether scanning 8-bit operands can lead to a faster kernel here."""
-    if any(dot.b_values for dot in isa.best().dots):
+    if any(isinstance(x, Popcount) for x in kernels()):
         return True
     return host.has_spare_vector_pipes() and any(isinstance(x, Winograd) for x in kernels())

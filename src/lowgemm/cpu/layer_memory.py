@@ -96,7 +96,7 @@ def _form(raw: bytes) -> Form:
     valid = h.rows >= 0 and is_valid_form(h.depth, h.bits, h.group, h.rotated, h.activation)
     if dot is None or not valid or (h.group and h.group_scale_bytes not in _SCALE_TYPES):
         raise ValueError("the layer's header is damaged")
-    layout, packed = None, panels.matrix_bytes(dot, h.depth, h.rows, 1)
+    layout, packed = None, panels.Storage(dot, I8).matrix_bytes(h.depth, h.rows)
     if h.group:
         scale = _SCALE_TYPES[h.group_scale_bytes]
         layout = GroupedLayout(dot, grouped.format_of(h.bits, scale, h.group))
@@ -150,7 +150,7 @@ class Memory:
         if form.grouped and scales is not None and weights.group_zero is not None:
             packed = form.grouped.pack(weights.codes, scales, weights.group_zero, form.group)
         else:
-            packed = Panels.of(weights.codes.T).storage
+            packed = Panels.of(weights.codes.T, least_bits=8).data
         data = aligned(form.nbytes)
         data[:] = 0
         data[: sizeof(Header)] = np.frombuffer(bytes(header), np.uint8)
@@ -174,7 +174,8 @@ class Memory:
     def matrix(self) -> Panels:
         form = self.form
         dtype = form.grouped.format if form.grouped else I8.dtype
-        return Panels((form.depth, form.rows), dtype, form.dot, self._packed(), group=form.group)
+        storage = panels.Storage(form.dot, I8)
+        return Panels((form.depth, form.rows), dtype, storage, self._packed(), group=form.group)
 
     def _packed(self) -> Array:
         return self.data[self.form.start : -_tail(self.form.dot)]

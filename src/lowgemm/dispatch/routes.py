@@ -8,9 +8,10 @@ import sys
 from typing import Any
 
 from lowgemm.cpu.binding import progress
-from lowgemm.dispatch import planning, registry, true_sums
+from lowgemm.dispatch import blocks, planning, registry, true_sums
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call, Context
+from lowgemm.model.encoded import Encoded
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.selection.rule import BUILT_IN
 
@@ -37,6 +38,8 @@ def run(backend: Backend, call: Call, context: Context) -> Any:
 def _plan_and_run(backend: Backend, call: Call, context: Context) -> Any:
     if math.prod(call.shape) * call.result.itemsize > sys.maxsize:
         raise MemoryError(f"a result of shape {call.shape} is larger than any address space")
+    if isinstance(call.a, Encoded) or isinstance(call.b, Encoded):
+        return blocks.multiply(call, functools.partial(run, backend, context=context))
     planned, _ = planning.plan(backend, call)
     kernel, problem, workspace = planned.kernel, planned.problem, context.workspace
     if workspace is not None and workspace.nbytes < (needed := kernel.workspace(problem)):

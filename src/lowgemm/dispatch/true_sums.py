@@ -8,16 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowgemm.dispatch.planning import is_built_in, is_huge, low_bits
-from lowgemm.model import formats, overflow
+from lowgemm.model import overflow
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call
-from lowgemm.model.formats import F32, I8, I64, Array, DType
+from lowgemm.model.formats import I8, I64, Array, DType, Format
 from lowgemm.model.geometry import batch_shape, result_shape
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range, Ranges
 from lowgemm.selection.rule import BUILT_IN
 
 Product = Callable[[Array, Array], Array]
+
+
+def empty_operands(call: Call) -> Format:
+    """The format of a product with no depth that treats its bias as this call treats its sums."""
+    return call.sums if call.is_float or (call.output and call.sums == I64) else I8
 
 
 class TrueSums(NamedTuple):
@@ -36,7 +41,7 @@ class TrueSums(NamedTuple):
         total = self.form(call, ranges)
         if fits:
             overflow.check(self._range(total), call)
-        a_shape, b_shape, format = call.a.shape, call.b.shape, F32 if call.is_float else I8
+        a_shape, b_shape, format = call.a.shape, call.b.shape, empty_operands(call)
         shapes = (*a_shape[:-1], 0), (*b_shape[:-2], 0, b_shape[-1]) if len(b_shape) > 1 else (0,)
         a, b = (self.backend.empty(call.a, shape, format) for shape in shapes)
         options = {"dtype": call.result, "overflow": "wrap", "kernel": BUILT_IN}
@@ -75,7 +80,7 @@ class TrueSums(NamedTuple):
         product = self._built_in_product if built_in else self._own_product
         addends = [x for x in (call.bias, call.out if call.accumulate else None) if x is not None]
         if call.is_float:
-            return sum((np.asarray(x, np.float32) for x in addends), product(call.a, call.b))
+            return sum((np.asarray(x, call.sums.dtype) for x in addends), product(call.a, call.b))
         return self._from_products(call, product, addends, np.dtype("i8" if fits_int64 else object))
 
     def _from_products(
@@ -107,14 +112,14 @@ class TrueSums(NamedTuple):
 
     def _own_product(self, a: Array, b: Array) -> Array:
         """A user's kernel, one matrix at a time."""
-        kernel, scratch, is_float = self.planned.kernel, self.workspace, formats.of(a).is_float
+        kernel, scratch, is_float = self.planned.kernel, self.workspace, self.planned.call.is_float
         if scratch is None:
             scratch = np.empty(kernel.workspace(self.planned.problem), np.uint8)
         shape, batch = result_shape(a.shape, b.shape), batch_shape(a.shape, b.shape)
         matrices = (a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
         lefts, rights = (np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices)
         size = (lefts.shape[-2], rights.shape[-1])
-        result = np.empty((*batch, *size), np.float32 if is_float else np.int64)
+        result = np.empty((*batch, *size), self.planned.call.sums.dtype if is_float else np.int64)
         for index in np.ndindex(batch):
             given = np.asarray(kernel.multiply(lefts[index], rights[index], scratch))
             if given.shape != size or np.issubdtype(given.dtype, np.floating) != is_float:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lowgemm.model import devices, formats
-from lowgemm.model.formats import I64, Array, Format
+from lowgemm.model.formats import BOOL, I64, SUB_BYTE, Array, Format
 from lowgemm.model.ranges import Range
 
 Choice = TypeVar("Choice")
@@ -38,6 +38,8 @@ def _not_an_array(values: Any) -> str | None:
     library, kind = type(values).__module__.partition(".")[0], type(values).__name__
     if library == "torch" and "sparse" in str(getattr(values, "layout", "")):
         return "is sparse, but lowgemm takes dense arrays; convert it with .to_dense()"
+    if library == "torch" and "float" in str(dtype := getattr(values, "dtype", "")):
+        return None if formats.find(dtype) else f"has type {dtype}; convert it with .float()"
     if hasattr(values, "nnz") and hasattr(values, "todense"):
         return f"is sparse ({kind}), but lowgemm takes dense arrays; convert it with .todense()"
     if (library, kind) == ("lowgemm", "Quantized"):
@@ -68,7 +70,9 @@ def _from_dlpack(tensor: Any) -> Array:
     torch, format = sys.modules["torch"], formats.find(tensor.dtype)
     tensor = (tensor if torch.is_grad_enabled() else tensor.detach()).resolve_neg()
     if format and not (format.in_numpy or tensor.requires_grad):
-        return np.from_dlpack(tensor.view(getattr(torch, f"uint{format.bits}"))).view(format.dtype)
+        return np.from_dlpack(tensor.view(getattr(torch, f"uint{8 * format.itemsize}"))).view(
+            format.dtype
+        )
     return np.from_dlpack(tensor)
 
 
@@ -77,7 +81,7 @@ def integers(name: str, values: Any) -> Array:
     array = as_array(name, devices.to_host(values))
     if array.dtype.kind in "iu":
         return array
-    if array.dtype.kind == "b":
+    if formats.find(array.dtype) in (BOOL, *SUB_BYTE):
         return array.astype(np.int8)
     # NumPy turns a list that mixes int64 with uint64 into floats, and so loses digits.
     exact = np.array(values if isinstance(values, list | tuple) else array, dtype=object)
@@ -97,6 +101,8 @@ def finite_floats(name: str, values: Any) -> Array:
     if is_tensor:  # NumPy cannot read one that is a parameter, or bfloat16
         values = values.detach() if values.element_size() > 2 else values.detach().float()
     array = as_array(name, values)
+    if array.dtype.type.__module__ == "ml_dtypes":
+        array = array.astype(np.float32)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, got {reprlib.repr(values)}")
     array = array.astype(np.promote_types(array.dtype, np.float32), copy=False)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from lowgemm.model import formats
 from lowgemm.model.arguments import as_format
 from lowgemm.model.epilogue import ADD_BIAS, ADD_OUT, STORE, STRIDED, Operation, Source
-from lowgemm.model.formats import I32, I64, Format
+from lowgemm.model.formats import F32, F64, I32, I64, Format
 from lowgemm.model.geometry import Shape, Shaped, Slot, result_shape
 
 
@@ -42,7 +42,18 @@ class Call(NamedTuple):
     @property
     def is_float(self) -> bool:
         """Whether the sums are."""
-        return formats.of(self.a if self.source == STRIDED else self.b).sums.is_float
+        operands = self[:2] if self.source == STRIDED else [self.b]
+        return any(formats.of(x).sums.is_float for x in operands)
+
+    @property
+    def sums(self) -> Format:
+        """In which zero points, bias and the stage apply. A narrower result truncates it."""
+        a, b = formats.of(self.a), formats.of(self.b)
+        if self.source != STRIDED:
+            return b.sums
+        if self.is_float:
+            return F64 if F64 in (formats.result_of(a, b), self.result) else F32
+        return formats.result_of(a, b) if self.output else I64 if self.result.bits == 64 else I32
 
     def stated_results(self) -> dict[str, Format]:
         """The result's format, as each argument that has a say gives it."""
@@ -64,7 +75,7 @@ class Call(NamedTuple):
         """The format that the sums are promised to fit, or else to raise an error."""
         if self.is_float or self.overflow == "wrap":
             return None
-        return I32 if self.output else self.result
+        return self.sums if self.output else self.result
 
     def by_slot(self) -> list[Any]:
         """Each array, or None if it is absent. Numbers and a new result are `Shaped`."""

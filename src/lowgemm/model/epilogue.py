@@ -13,6 +13,9 @@ next value. Each backend has one definition of each.
     activation      the function that the option names
     restore         the real sum of quantized rows: see `Weights`
     distance        2 * x less the two operands, which for squared norms is minus the l2 distance
+    negate          -x
+    jaccard         from a count of differing bits and two counts of ones, the shared ones over all
+    candidate       x and its index as one int64, which is greater if it is better
     check           stops the job unless x plus the operands fits: see `estimates.py`
     top             offers x to a heap of the greatest: see `cpu/epilogue/top.py`
     store           writes x to `out`

@@ -47,15 +47,20 @@ class Format(NamedTuple):
         return self.encoding is Encoding.SIGNED
 
     @property
+    def is_sub_byte(self) -> bool:
+        """Whether it is an integer of fewer than 8 bits. In an array, each still takes a byte."""
+        return self.bits < 8 and not self.is_float
+
+    @property
     def sums(self) -> Format:
         """In which products of such values are summed, unless a call asks for another."""
         if self.is_float or self.scales:
-            return F32
+            return F64 if self.bits > 32 else F32
         return I32 if self.bits <= 8 else I64
 
     @property
     def in_numpy(self) -> bool:
-        return self.is_named and self is not BF16
+        return self.name in _NUMPYS_OWN
 
     @property
     def is_named(self) -> bool:
@@ -83,10 +88,22 @@ F16 = Format("float16", 16, Encoding.FLOAT, exponent_bits=5)
 BF16 = Format("bfloat16", 16, Encoding.FLOAT, exponent_bits=8)
 F32 = Format("float32", 32, Encoding.FLOAT, exponent_bits=8)
 F64 = Format("float64", 64, Encoding.FLOAT, exponent_bits=11)
+E4M3 = Format("float8_e4m3fn", 8, Encoding.FLOAT, exponent_bits=4)  # with NaN, but no infinity
+E5M2 = Format("float8_e5m2", 8, Encoding.FLOAT, exponent_bits=5)
+E2M1 = Format("float4_e2m1fn", 4, Encoding.FLOAT, exponent_bits=2)  # with neither
+BITS = Format("bits", 8, Encoding.UNSIGNED)  # eight flags; a "product" counts those that differ
 
 INTEGERS = (BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
-FLOATS = (F16, BF16, F32)  # that `matmul` takes and gives
-BY_NAME = {x.name: x for x in (*INTEGERS, F16, BF16, F32, F64)}
+SUB_BYTE = tuple(
+    Format(f"{name}{bits}", bits, encoding)
+    for bits in (1, 2, 4)
+    for name, encoding in (("uint", Encoding.UNSIGNED), ("int", Encoding.SIGNED))
+)
+TINY_FLOATS = (E4M3, E5M2, E2M1)  # which are never a result
+FLOATS = (F16, BF16, F32, F64)
+OPERANDS = (*INTEGERS, *SUB_BYTE, *TINY_FLOATS, *FLOATS)
+BY_NAME = {x.name: x for x in (*OPERANDS, BITS)}
+_NUMPYS_OWN = frozenset(x.name for x in (*INTEGERS, F16, F32, F64))
 
 
 @functools.cache
@@ -114,4 +131,9 @@ def of(array: Any) -> Format:
 
 def result_of(a: Format, b: Format) -> Format:
     """The default for a product."""
-    return a if a == b and a.is_float else max(a.sums, b.sums, key=lambda x: x.bits)
+    if not (a.is_float or b.is_float):
+        return max(a.sums, b.sums, key=lambda x: x.bits)
+    if F64 in (a, b) or any(x.bits > 16 and not x.is_float for x in (a, b)):
+        return F64
+    floats = {a, b}.intersection(FLOATS)
+    return floats.pop() if len(floats) == 1 else F32

@@ -17,7 +17,7 @@ def check(found: Range, call: Call, possible: Range | None = None) -> None:
     if wider := next(filter(sums.fits, (I16, I32, I64, U64)), None):
         remedy = f'pass dtype=np.{wider} to hold it, or overflow="wrap"'
     if call.output:
-        cause = "but an output stage takes int32; without the stage,"
+        cause = f"but this output stage takes {format}; without the stage,"
     else:
         cause = f"which does not fit {format};"
     raise OverflowError(f"the sum reaches {reach}, {cause} {remedy}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import Any
 
+from lowgemm.model.formats import Format
 from lowgemm.model.geometry import Shaped
 from lowgemm.model.ranges import Range
 
@@ -19,6 +20,7 @@ class Prepared:
 class PackedMatrix(Shaped, Prepared, abc.ABC):
     """One matrix, or a batch of them. Its `dtype` is that of the values that it was made from."""
 
+    stored: Format | None = None  # in which it holds them, where that can vary
     values: Range  # that its integers lie in
 
     @property

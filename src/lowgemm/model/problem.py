@@ -10,7 +10,7 @@ from typing import Any
 from lowgemm.model.arguments import as_format
 from lowgemm.model.call import Call
 from lowgemm.model.epilogue import ADD_OUT, STORE, STRIDED, Operation, Source
-from lowgemm.model.formats import F32, I8, I32, I64, Format
+from lowgemm.model.formats import I8, I32, Format
 from lowgemm.model.geometry import Geometry, Layout, Shape, Shaped, Slot, Step
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range, Ranges, factor_format
@@ -52,6 +52,7 @@ class Problem:
     epilogue: tuple[Operation, ...] = (STORE,)
     source: Source = STRIDED
     packed: bool = False
+    stored: Format | None = None  # in which a packed b holds its values; by default, its factor's
     spans: tuple[Range | None, Range | None] = (None, None)  # of a and b, where under 8 bits
     symmetric: bool = False  # whether b is a transposed, and nothing else tells them apart
     shifts: tuple[int, int] = (0, 0)  # the low bits that a and b lose, in an estimate
@@ -72,11 +73,10 @@ class Problem:
         """`mirrored` says that b is a's transpose, with the same zero point."""
         a, b, out, a_zero, b_zero, bias, *rest = map(geometry.layout, range(len(geometry.slots)))
         assert a and b and out  # noqa: PT018
-        wide = out.format.itemsize == 8 and not call.output
         problem = cls(
             *(geometry.m, geometry.n, geometry.k, math.prod(geometry.batch), a, b, out),
             factors=(a.format if call.source == STRIDED else I8, b.format),
-            sums=F32 if call.is_float else I64 if wide else I32,
+            sums=call.sums,
             a_zero=a_zero,
             b_zero=b_zero,
             bias=bias,
@@ -84,6 +84,7 @@ class Problem:
             epilogue=call.epilogue(),
             source=call.source,
             packed=isinstance(call.b, PackedMatrix),
+            stored=getattr(call.b, "stored", None),
         )
         if not problem.stores:  # then no way round is worse for it
             return replace(problem, out=Layout(out.format, Step.UNIT, Step.UNIT))
@@ -92,11 +93,13 @@ class Problem:
 
     def with_ranges(self, ranges: Ranges) -> Problem:
         """With what the values of integer operands allow."""
-        kept = self.out.format.itemsize if self.is_plain else I32.itemsize
+        stage_fits = not self.is_plain and rounded_depth(self.k) <= ranges.safe_depth(I32)
+        sums = I32 if stage_fits else self.sums
+        kept = (self.out.format if self.is_plain else sums).itemsize
         a = factor_format(self.a.format, ranges.a, kept, prefer_unsigned=True)
         b = factor_format(self.b.format, ranges.b, 8 if self.packed else kept)
         a_span, b_span = (x if Range(-64, 63).holds(x) else None for x in ranges[:2])
-        return replace(self, factors=(a, b), spans=(a_span, b_span))
+        return replace(self, sums=sums, factors=(a, b), spans=(a_span, b_span))
 
     @property
     def layouts(self) -> tuple[Layout | None, ...]:

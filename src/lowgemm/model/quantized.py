@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.model import formats
 from lowgemm.model.arguments import as_array, count, finite_floats, integers
 from lowgemm.model.float_mode import standard_floats
-from lowgemm.model.formats import Array
+from lowgemm.model.formats import BOOL, E2M1, Array
 from lowgemm.model.ranges import Range
 from lowgemm.model.stages import Frozen
 
@@ -16,7 +17,8 @@ class Quantized(Frozen):
     """Stands for `(values - zero) * scale`.
 
     `scale` and `zero` broadcast against `values`; with a `group`, they have one element for each
-    that many along `group_axis`, and the last group may be short. 4-bit values take a byte each.
+    that many along `group_axis`, and the last group may be short. Narrow values take a byte each.
+    With `float4_e2m1fn` values, powers of two as scales and groups of 32, it is MXFP4.
     """
 
     __module__ = "lowgemm"
@@ -40,18 +42,21 @@ class Quantized(Frozen):
         group_axis: int = -1,
     ) -> None:
         array = as_array("values", values)
-        if array.dtype.kind not in "iu":
-            raise TypeError(f"values must be integers, got type {array.dtype}")
-        if bits not in (None, 8 * array.itemsize, 4):
-            raise ValueError(
-                f"bits must be 4 or {8 * array.itemsize} for {array.dtype}, got {bits!r}"
-            )
-        if bits == 4 and not code_range(4, array.dtype.kind == "i").holds(Range.of_values(array)):
-            raise ValueError(f"values span {tuple(Range.of_values(array))}, which is beyond 4 bits")
+        format = formats.find(array.dtype)
+        if format is None or format == BOOL or (format.is_float and format != E2M1):
+            raise TypeError(f"values must be integers or {E2M1}, got type {array.dtype}")
+        if bits not in (None, format.bits, *(() if format.is_float else (4, 2))):
+            raise ValueError(f"bits must be {format.bits}, 4 or 2 for {format}, got {bits!r}")
+        bits = bits or format.bits
+        if format.is_sub_byte:
+            array = array.astype(np.int8 if format.is_signed else np.uint8)
+        span = Range.of_values(array if bits < format.bits else 0)
+        if not code_range(bits, format.is_signed).holds(span):
+            raise ValueError(f"values span {tuple(span)}, which is beyond {bits} bits")
         if group is not None and not (count("group", group) and array.ndim):
             raise ValueError(f"group must be positive, for values with an axis; got {group}")
         scales, zeros = float32_range("scale", scale).astype("f4"), np.array(integers("zero", zero))
-        self._set(values=array, scale=scales, zero=zeros, bits=bits or 8 * array.itemsize)
+        self._set(values=array, scale=scales, zero=zeros, bits=bits)
         self._set(group=group, group_axis=group_axis)
         shape = list(array.shape)
         if group:
@@ -78,7 +83,7 @@ class Quantized(Frozen):
     @standard_floats()
     def dequantize(self) -> Array:
         """The real numbers, in float32."""
-        steps = np.subtract(self.values, self.spread(self.zero), dtype=np.float32)
+        steps = np.subtract(self.values.astype(np.float32), self.spread(self.zero), dtype="f4")
         return np.asarray(steps * self.spread(self.scale))
 
 

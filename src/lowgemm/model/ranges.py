@@ -30,6 +30,7 @@ class Range(NamedTuple):
     def of_values(cls, values: npt.ArrayLike) -> Range:
         array = distinct(np.asarray(values))
         if array.size <= _AT_ONCE:
+            array = array.astype(np.int8) if array.dtype.kind == "V" else array  # `ml_dtypes`
             return cls(int(array.min()), int(array.max())) if array.size else cls(0, 0)
         axis = max(range(array.ndim), key=lambda x: abs(array.strides[x]) * (array.shape[x] > 1))
         x, y = map(cls.of_values, np.array_split(array, 2, axis))
@@ -98,7 +99,7 @@ def factor_format(
     stored: Format, values: Range, kept: int = 8, prefer_unsigned: bool = False
 ) -> Format:
     """The narrowest to multiply an operand in, when `kept` low bytes of the sum matter."""
-    if stored.itemsize == 1:
+    if stored.bits == 8:
         return stored
     # x86 multiplies unsigned bytes of A by signed bytes of B.
     options = (*((U8, I8) if prefer_unsigned else (I8, U8)), I16, I32, I64)

@@ -47,9 +47,8 @@ class Weights:
         activation = NUMBERED_ACTIVATIONS.index(self.activation)
         header = (self.codes.shape[1], self.bits, self.group, self.rotated, activation)
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        if self.bits == 4:  # even columns in the low nibbles
-            even = np.pad(self.codes, ((0, 0), (0, self.codes.shape[1] % 2)))
-            arrays["codes"] = even[:, ::2] | even[:, 1::2] << 4
+        if self.bits < 8:  # the first column in the lowest bits
+            arrays["codes"] = stack_codes(self.codes, self.bits, axis=1)
         return {"format": np.array([FORMAT_VERSION, *header], np.int64), **arrays}
 
     @classmethod
@@ -71,9 +70,7 @@ class Weights:
         rows = np.size(state.get("scale", ()))
         groups: dict[str, Any] = {}
         codes = array("codes", (rows, -(-depth * bits // 8)), "uint8" if group else "int8")
-        if bits == 4:
-            both = np.stack([codes & 15, codes >> 4], -1)
-            codes = both.reshape(rows, 2 * codes.shape[1])[:, :depth]
+        codes = unstack_codes(codes, bits, axis=1)[:, :depth] if bits < 8 else codes
         if group:
             shape = (rows, -(-depth // group))
             groups["group_scale"] = array("group_scale", shape, "float16", "float32")
@@ -136,14 +133,30 @@ def is_valid_form(depth: int, bits: int, group: int, rotated: int, activation: i
     return (
         0 <= depth <= MAX_FEATURES
         and group in range(0, depth + GROUP_UNIT + 1, GROUP_UNIT)
-        and bits in ((4, 8) if group else (8,))
+        and bits in ((2, 4, 8) if group else (8,))
+        and group * bits % 32 == 0
         and rotated in (0, 1)
         and 0 <= activation < len(NUMBERED_ACTIVATIONS)
     )
 
 
+def stack_codes(codes: Array, bits: int, axis: int) -> Array:
+    """Neighbours along an axis come to share a byte, the first in its lowest bits."""
+    each, first = 8 // bits, np.moveaxis(codes, axis, 0)
+    stacked = first[::each].copy("K")
+    for number in range(1, each):
+        stacked[: len(first[number::each])] |= first[number::each] << number * bits
+    return np.moveaxis(stacked, 0, axis)
+
+
+def unstack_codes(stacked: Array, bits: int, axis: int) -> Array:
+    parts = [stacked >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    shape = (*stacked.shape[:axis], stacked.shape[axis] * len(parts), *stacked.shape[axis + 1 :])
+    return np.stack(parts, axis + 1).reshape(shape)
+
+
 def zero_steps(bits: int) -> int:
-    """A zero point has a whole byte, so at 4 bits it counts in sixteenths."""
+    """A zero point has a whole byte, so with fewer bits it counts in fractions."""
     return 1 << (8 - bits)
 
 

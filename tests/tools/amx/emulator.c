@@ -8,6 +8,7 @@
 #include <asm/prctl.h>
 #include <dlfcn.h>
 #include <errno.h>
+#include <float.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -20,7 +21,7 @@
 
 enum { TILES = 8, ROWS = 16, ROW_BYTES = 64, COLUMNS = ROW_BYTES / 4, TILE_DATA_FEATURE = 18 };
 enum Prefix { NO_PREFIX, PREFIX_66, PREFIX_F3, PREFIX_F2 };
-enum Opcode { CONTROL = 0x49, MOVE = 0x4B, MULTIPLY = 0x5E };
+enum Opcode { CONTROL = 0x49, MOVE = 0x4B, MULTIPLY_FLOATS = 0x5C, MULTIPLY = 0x5E };
 
 typedef uint8_t Tile[ROWS][ROW_BYTES];
 
@@ -122,6 +123,30 @@ static void multiply(Instruction in) {
   amx_multiplies++;
 }
 
+static float flushed(float x) { return x > -FLT_MIN && x < FLT_MIN ? 0 : x; }
+
+static float bfloat16(const uint8_t *row, int index) {
+  uint32_t bits = (uint32_t)row[2 * index + 1] << 24 | row[2 * index] << 16;
+  float x;
+  memcpy(&x, &bits, sizeof x);
+  return flushed(x);
+}
+
+/* tdpbf16ps. A row of B holds two consecutive values of K for each column. */
+static void multiply_floats(Instruction in) {
+  float b[ROW_BYTES / 2][COLUMNS], sums[ROWS][COLUMNS];
+  for (int k = 0; k < ROW_BYTES / 2; k++)
+    for (int n = 0; n < COLUMNS; n++) b[k][n] = bfloat16(thread.tiles[in.vvvv][k / 2], 2 * n + k % 2);
+  memcpy(sums, thread.tiles[in.reg], sizeof sums);
+  for (int m = 0; m < ROWS; m++)
+    for (int k = 0; k < ROW_BYTES / 2; k++) {
+      float a = bfloat16(thread.tiles[in.rm][m], k);
+      for (int n = 0; n < COLUMNS; n++) sums[m][n] = flushed(sums[m][n] + a * b[k][n]);
+    }
+  memcpy(thread.tiles[in.reg], sums, sizeof sums);
+  amx_multiplies++;
+}
+
 static void use_tiles(Instruction in) {
   require(permitted, "the process has no permission");
   require(thread.configured, "the tiles are not configured");
@@ -134,6 +159,8 @@ static void use_tiles(Instruction in) {
     for (int i = 0; i < ROWS; i++) memcpy(in.base + i * in.stride, rows[i], ROW_BYTES);
   else if (in.opcode == MULTIPLY && !in.in_memory)
     multiply(in);
+  else if (in.opcode == MULTIPLY_FLOATS && !in.in_memory && in.prefix == PREFIX_F3)
+    multiply_floats(in);
   else
     require(false, "an unknown instruction");
 }

@@ -3,5 +3,5 @@
 import llvmlite.binding as llvm
 
 _features = llvm.get_host_cpu_features()
-_features.update({"amx-tile": True, "amx-int8": True})
+_features.update({"amx-tile": True, "amx-int8": True, "amx-bf16": True})
 llvm.get_host_cpu_features = lambda: _features

@@ -131,7 +131,8 @@ def key_of(planned: Planned, context: Context) -> Any:
         if layout := geometry.layout(slot):
             kind = _kind(call[slot]) if slot < Slot.PARAMETERS else Kind.ARRAY
             key.forms[slot] = describe.form(kind, layout.down, layout.across)
-            key.codes[slot] = code_of(layout.format) * (slot != Slot.OUT or call.out is not None)
+            code = code_of(layout.format, problem.stored if slot == Slot.B else None)
+            key.codes[slot] = code * (slot != Slot.OUT or call.out is not None)
     options = call[-len(entry.OPTIONS) :]
     is_usual = all(map(operator.is_, options, entry.DEFAULTS))
     return bytes(key) if is_usual else (bytes(key), *options)

@@ -20,11 +20,11 @@ from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Target
 from lowgemm.cpu.operands.packed import code_of
 from lowgemm.model import formats
 from lowgemm.model.errors import NoKernelError
-from lowgemm.model.formats import I32, I64, Array, Format
+from lowgemm.model.formats import E4M3, E5M2, I32, I64, Array, Format
 
 _CPU = 1
 # By DLPack's number for each kind of element, how our names for those start.
-_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool", 10: E4M3.name, 12: E5M2.name}
 _SIZES = 9  # an element has up to 8 bytes
 _NAMES = {"requires_grad": sys.intern("requires_grad"), "is_neg": sys.intern("is_neg")}
 _FUNCTIONS = "Py_DecRef PyErr_Clear PyObject_GetAttr PyObject_VectorcallMethod"
@@ -81,7 +81,7 @@ def admit(torch: Any) -> None:
     exchange = _Exchange.from_address(cpython.capsule_pointer(capsule, b"dlpack_exchange_api"))
     if exchange.major == 1 and exchange.describe:
         for kind, start in _KINDS.items():
-            for format in (x for x in formats.BY_NAME.values() if x.name.startswith(start)):
+            for format in (x for x in formats.OPERANDS if x.name.startswith(start) and x.bits >= 8):
                 library.codes[kind * _SIZES + format.itemsize] = code_of(format)
         library.describe, library.read = exchange.describe, compiler.address(ReadTensor(Target()))
         library.increment_version = cpython.pinned(torch.autograd.graph.increment_version)

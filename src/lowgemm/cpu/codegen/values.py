@@ -12,16 +12,25 @@ from lowgemm.model.formats import F32, F64, I32, I64, U64, Encoding, Format
 FLAG = Format("flag", 1, Encoding.UNSIGNED)  # the result of a comparison; never stored
 POINTER = Format("pointer", 64, Encoding.UNSIGNED)  # untyped, so adding to it counts bytes
 HALF = Format("half", 16, Encoding.FLOAT)  # float16, for an instruction that converts it
+BFLOAT = Format("bfloat", 16, Encoding.FLOAT)  # bfloat16, for an instruction that multiplies it
+
+
+class _BFloatType(ir.Type):  # type: ignore[misc]
+    """llvmlite has no class for it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
 
 # Other floats travel as their bits: LLVM may convert a `half` just to move it, by a library call.
-_FLOATS = {HALF: ir.HalfType(), F32: ir.FloatType(), F64: ir.DoubleType()}
+_FLOATS = {HALF: ir.HalfType(), BFLOAT: _BFloatType(), F32: ir.FloatType(), F64: ir.DoubleType()}
 
 
 def llvm_type(format: Format, lanes: int = 1) -> ir.Type:
     """The LLVM type of `lanes` elements. One lane is a scalar."""
     if format == POINTER:
         return ir.PointerType()
-    element = _FLOATS.get(format) or ir.IntType(format.bits)
+    element = _FLOATS.get(format) or ir.IntType(1 if format == FLAG else 8 * format.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 

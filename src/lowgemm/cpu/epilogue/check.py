@@ -12,7 +12,7 @@ from lowgemm.cpu.abi import BlockRef, Finding, JobRef, Launch, Stop
 from lowgemm.cpu.codegen import Function, Ref, Routine, Target, Value
 from lowgemm.cpu.epilogue.site import Corner, Site
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.operands import panels
+from lowgemm.cpu.operands.panels import Storage, storage_for
 from lowgemm.model.epilogue import Operation
 from lowgemm.model.estimates import FLOAT_ERROR, Check
 from lowgemm.model.formats import F32, I64, Format, integer
@@ -43,7 +43,7 @@ class Settle(Routine):
 
     dot: Dot
     stored: tuple[Format | None, ...]  # by slot; None for what adds nothing
-    packed: bool  # then B's format is that of its panels
+    storage: Storage | None  # of a packed B
     check: Check
 
     @classmethod
@@ -51,11 +51,10 @@ class Settle(Routine):
         if (operation := problem.epilogue[0]).name != "check":
             return None
         formats = [x and x.format for x in problem.layouts[: Slot.PARAMETERS]]
-        if problem.packed:
-            formats[Slot.B] = panels.element_format(problem.factors[1])
         if Slot.OUT not in operation.operands:
             formats[Slot.OUT] = None
-        return cls(target, dot, tuple(formats), problem.packed, operation.option)
+        storage = storage_for(problem) if problem.packed else None
+        return cls(target, dot, tuple(formats), storage, operation.option)
 
     def emit(self, f: Function, job: JobRef, block: BlockRef, element: Corner) -> None:
         cancelled, total = job.field("cancelled").address, f.constant(0, integer(32, signed=True))
@@ -87,10 +86,12 @@ class Settle(Routine):
         a, b, total = job.views[Slot.A], job.views[Slot.B], f.variable(bias + out)
         with f.loop(0, job.k, _STEPS_PER_POLL) as start:
             with f.loop(start, job.k.min(start + _STEPS_PER_POLL)) as k:
-                in_b = k * b.down + column * b.across
-                if self.packed and (format := self.stored[Slot.B]):
-                    in_b = panels.element_offset(self.dot, format.itemsize, job.k, job.n, k, column)
-                x, y = load(Slot.A, row * a.down + k * a.across), load(Slot.B, in_b)
+                x = load(Slot.A, row * a.down + k * a.across)
+                if self.storage:
+                    matrix = block.matrix[Slot.B] + item * b.item
+                    y = self.storage.element(f, matrix, job.k, job.n, k, column).to(wide)
+                else:
+                    y = load(Slot.B, k * b.down + column * b.across)
                 total.set(total + (x - a_zero) * (y - b_zero))
             with f.when(job.poll.ne(0)):
                 stopped = f.call_address(job.poll, I64, job.address, 0)

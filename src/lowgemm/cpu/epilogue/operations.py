@@ -9,12 +9,13 @@ from lowgemm.cpu.codegen import Ref, Value
 from lowgemm.cpu.epilogue.activations import ACTIVATIONS
 from lowgemm.cpu.epilogue.check import check
 from lowgemm.cpu.epilogue.site import Site
-from lowgemm.cpu.epilogue.top import top
+from lowgemm.cpu.epilogue.top import candidate, top
 from lowgemm.cpu.operands.quantizing import TERMS_BYTES, RowTerms
 from lowgemm.model.epilogue import Operation
-from lowgemm.model.formats import F32, F64, I32, I64, Format
+from lowgemm.model.formats import F32, F64, I32, I64, Format, integer
 from lowgemm.model.geometry import Slot
 
+_I128 = integer(16, signed=True)
 _JUST_UNDER_HALF = 0.5 - 2**-54  # adding 0.5 itself would round 0.49999999999999994 up
 
 
@@ -35,13 +36,15 @@ def _fixed_point(at: Site, x: Value, operation: Operation) -> Value:
     def scaled(x: Value, q: Value, exponent: Value, low: Value, high: Value) -> Value:
         if operation.option == "single":
             whole = _shift_ties_up(x * q, -exponent + 31)
-        else:
-            high_word = _shift_ties_up(x * q, -exponent.max(0) + 31).min(2**31 - 1).max(-(2**31))
+        else:  # saturating the high word, as the originals do, cannot change a clamped result
+            high_word = _shift_ties_up(x * q, -exponent.max(0) + 31)
             whole = _shift_ties_away(high_word, -exponent.min(0))
         return whole.max(low).min(high)
 
-    alternate = zip(*map(_even_and_odd, (x, *at.operands(operation))), strict=True)
-    even, odd = (scaled(*lanes) for lanes in alternate)
+    values = (x, *at.operands(operation))
+    if x.format == I64:
+        return scaled(*(each.to(_I128).splat(x.lanes) for each in values)).to(I32)
+    even, odd = (scaled(*lanes) for lanes in zip(*map(_even_and_odd, values), strict=True))
     return ((odd << 32) | (even & 0xFFFFFFFF)).view(I32)
 
 
@@ -59,7 +62,7 @@ def _shift_ties_up(x: Value, bits: Value) -> Value:
 
 
 def _shift_ties_away(x: Value, bits: Value) -> Value:
-    negative_tie = (x >> 63) & -bits.min(1)  # -1 for a negative x, unless nothing is shifted out
+    negative_tie = (x >> x.format.bits - 1) & -bits.min(1)  # -1 if x < 0 and any bit goes
     return _shift_ties_up(x + negative_tie, bits)
 
 
@@ -79,6 +82,16 @@ def _restore(at: Site, x: Value, operation: Operation) -> Value:
     return chosen
 
 
+def _distance(at: Site, x: Value, operation: Operation) -> Value:
+    negated = x + x - Value.__add__(*at.operands(operation))
+    return negated.min(0) if x.format.is_float else negated  # rounding can pass zero
+
+
+def _jaccard(at: Site, x: Value, operation: Operation) -> Value:
+    ones = Value.__add__(*at.operands(operation, like=x))
+    return (ones - x) / (ones + x).max(1)
+
+
 def _store(at: Site, x: Value, operation: Operation) -> Value:
     at.cursors[Slot.OUT].store(at.span, at.row, x)
     return x
@@ -95,7 +108,10 @@ OPERATIONS: dict[str, Callable[[Site, Value, Operation], Value]] = {
     "fixed_point": _fixed_point,
     "activation": lambda at, x, operation: ACTIVATIONS[operation.option](x),
     "restore": _restore,
-    "distance": lambda at, x, operation: x + x - Value.__add__(*at.operands(operation)),
+    "distance": _distance,
+    "negate": lambda at, x, _: -x,
+    "jaccard": _jaccard,
+    "candidate": candidate,
     "check": check,
     "top": top,
     "store": _store,

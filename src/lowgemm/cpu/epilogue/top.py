@@ -6,7 +6,7 @@ best and, of equals, the first. That order is total, so the result does not depe
 It has three operands. `threshold` is a rank that k candidates have reached. Threads overwrite it
 freely, since any one's is a valid bound. `heap` is the address of a query's record: k, the index of
 the corpus's first row in this call, and then a heap of k candidates for each thread, least first.
-`index` is each column's number in this call.
+`index` is each column's number after that first row, or -1 if the column is to be left out.
 """
 
 from __future__ import annotations
@@ -27,6 +27,15 @@ def _ranks(x: Value) -> Value:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
+def _key(rank: Value, index: Value) -> Value:
+    return (rank.to(I64) << 32) | (~index & 0xFFFFFFFF)
+
+
+def candidate(at: Site, x: Value, operation: Operation) -> Value:
+    index, first = (each.to(I64).splat(x.lanes) for each in at.operands(operation))
+    return (index < 0).select(-(2**63), _key(_ranks(x), index + first))
+
+
 def top(at: Site, x: Value, operation: Operation) -> Value:
     f, rank, (threshold, heaps, indices) = at.f, _ranks(x), operation.operands
     hopeful = rank >= at.read(threshold)
@@ -37,11 +46,11 @@ def top(at: Site, x: Value, operation: Operation) -> Value:
             with f.when(own >= f.load(bound, I32)):
                 record = f.load(at.element(heaps, lane), POINTER)
                 k, first = f.load(record), f.load(record + 8)
-                index = first + f.load(at.element(indices, lane), I32).to(I64)
+                index = f.load(at.element(indices, lane), I32).to(I64)
                 heap = record + (at.block.thread * k + HEADER) * 8
-                candidate = (own.to(I64) << 32) | (~index & 0xFFFFFFFF)
-                with f.when(candidate > f.load(heap)):
-                    _replace_least(f, heap, k, candidate)
+                key = _key(own, first + index)
+                with f.when((key > f.load(heap)) & (index >= 0)):
+                    _replace_least(f, heap, k, key)
                     f.store(bound, (f.load(heap) >> 32).to(I32).max(f.load(bound, I32)))
     return x
 

@@ -4,12 +4,26 @@ import functools
 import os
 
 from lowgemm.cpu import host
-from lowgemm.cpu.isa import amx, avx2, avx512, avx512vnni, avxvnni, dotprod, i8mm, neon, portable
+from lowgemm.cpu.isa import (
+    amx,
+    avx2,
+    avx512,
+    avx512bf16,
+    avx512popcnt,
+    avx512vnni,
+    avxvnni,
+    bfdot,
+    dotprod,
+    i8mm,
+    neon,
+    portable,
+)
 from lowgemm.cpu.isa.base import Dot, Isa
-from lowgemm.model.formats import Format
+from lowgemm.model.formats import I8, Format
 
 # Fastest first, within each architecture.
-ALL = tuple(x.ISA for x in (amx, avx512vnni, avx512, avxvnni, avx2, i8mm, dotprod, neon, portable))
+_X86 = (amx, avx512bf16, avx512popcnt, avx512vnni, avx512, avxvnni, avx2)
+ALL = tuple(x.ISA for x in (*_X86, bfdot, i8mm, dotprod, neon, portable))
 
 
 def _allowed() -> list[Isa]:
@@ -39,7 +53,8 @@ def usable() -> tuple[Isa, ...]:
 
 
 def best() -> Isa:
-    return usable()[0]
+    """For bytes, and for all work that has no instruction of its own."""
+    return packer(I8)[0]
 
 
 @functools.cache

@@ -3,11 +3,28 @@
 from __future__ import annotations
 
 import abc
+from dataclasses import dataclass
 from typing import ClassVar
 
 from lowgemm.cpu.codegen import Function, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.model.formats import BOOL, F32, FLOATS, I8, I16, I32, I64, U8, Format
+from lowgemm.model.formats import (
+    BF16,
+    BITS,
+    BOOL,
+    F16,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTEGERS,
+    SUB_BYTE,
+    TINY_FLOATS,
+    U8,
+    Format,
+)
 
 
 class Bytes(Dot):
@@ -122,12 +139,56 @@ class Floats(Dot):
     """float32 sums, fused where the target has the instruction."""
 
     name = "float32"
-    takes = FLOATS
+    takes: ClassVar[tuple[Format, ...]] = (*TINY_FLOATS, F16, BF16, F32)
+    converts = (*INTEGERS, *SUB_BYTE)
     group = 1
     sums = F32
 
     def factor(self, format: Format) -> Format:
-        return F32
+        return self.sums
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         return a.intrinsic("fmuladd", b, acc)
+
+
+class Doubles(Floats):
+    name = "float64"
+    takes = (*Floats.takes, F64)
+    sums = F64
+
+
+class BrainFloats(Dot):
+    """Pairs of bfloat16, summed in float32. Subnormal factors and sums count as zero."""
+
+    name = "bfloat16"
+    takes = (*TINY_FLOATS, BF16)
+    group = 2
+    sums = F32
+
+    def factor(self, format: Format) -> Format:
+        return BF16
+
+
+@dataclass(frozen=True)
+class Differences(Dot):
+    """Counts the bits in which two rows differ. `cycles` is for logic, a count and an add."""
+
+    for_bytes: Dot | None = None  # with which the `popcount` method packs, if it is offered
+
+    name = "bits"
+    takes = (BITS,)
+    group = 4
+    line_sums = I32
+
+    @property
+    def needs_zeros(self) -> bool:
+        return True
+
+    def factor(self, format: Format) -> Format:
+        return BITS
+
+    def count(self, acc: Value, *words: Value) -> Value:
+        return sum((x.view(I32).intrinsic("ctpop") for x in words), acc)
+
+    def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
+        return self.count(acc, a.view(I32) ^ b.view(I32))

@@ -1,9 +1,12 @@
 """AVX2: Intel since Haswell, AMD since Zen."""
 
+import functools
+
 from lowgemm.cpu.codegen import Function, Target, Value
+from lowgemm.cpu.codegen.values import call
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
-from lowgemm.model.formats import I16, I32
+from lowgemm.model.formats import I8, I16, I32
 from lowgemm.model.ranges import Range
 
 
@@ -29,6 +32,16 @@ class Vpmaddubsw(arithmetic.MixedBytes):
         return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.like(1), lanes=8)
 
 
+class Differences(arithmetic.Differences):
+    registers = 2  # with its share of the tables and temporaries
+
+    def count(self, acc: Value, *words: Value) -> Value:
+        """Bytes are counted by table, and added up before they are widened."""
+        counts = functools.reduce(Value.__add__, (x.view(I8).intrinsic("ctpop") for x in words))
+        pairs = call(acc.builder, "llvm.x86.avx2.pmadd.ub.sw", I16, [counts, counts.like(1)], 16)
+        return acc + call(acc.builder, "llvm.x86.avx2.pmadd.wd", I32, [pairs, pairs.like(1)], 8)
+
+
 class Words(Vpmaddwd, arithmetic.Words): ...
 
 
@@ -36,6 +49,7 @@ class WrappingWords(Vpmaddwd, arithmetic.WrappingWords): ...
 
 
 FEATURES = ("avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+_BYTES = Vpmaddubsw(lanes=8, rows=1, vectors=2, cycles=0.95)
 
 ISA = Isa(
     "avx2",
@@ -49,5 +63,7 @@ ISA = Isa(
         arithmetic.Ints(lanes=4, rows=6, vectors=2, cycles=0.6),
         arithmetic.Longs(lanes=4, rows=3, vectors=2, cycles=2.2, held_groups=2),
         arithmetic.Floats(lanes=8, rows=6, vectors=2, cycles=0.5),
+        arithmetic.Doubles(lanes=4, rows=6, vectors=2, cycles=0.5),
+        Differences(lanes=8, rows=3, vectors=2, cycles=2.6, held_groups=1, for_bytes=_BYTES),
     ),
 )

@@ -17,5 +17,6 @@ ISA = Isa(
         arithmetic.Ints(lanes=8, rows=6, vectors=4, cycles=0.55),
         arithmetic.Longs(lanes=8, rows=6, vectors=4, cycles=1.0),
         arithmetic.Floats(lanes=16, rows=6, vectors=4, cycles=0.5),
+        arithmetic.Doubles(lanes=8, rows=6, vectors=4, cycles=0.5),
     ),
 )

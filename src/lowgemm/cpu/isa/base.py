@@ -43,6 +43,7 @@ class Dot(abc.ABC):
 
     name: ClassVar[str]
     takes: ClassVar[tuple[Format, ...]]  # the types of values that can be a factor
+    converts: ClassVar[tuple[Format, ...]] = ()  # integers that it takes in a product of floats
     leaves: ClassVar[tuple[Format, ...]] = ()  # array types that a narrower dot always serves
     group: ClassVar[int]
     sums: ClassVar[Format] = I32
@@ -69,6 +70,11 @@ class Dot(abc.ABC):
     def span(self) -> int:
         """How many columns of a row-major B are interleaved at once: a power of two."""
         return 1 << (self.columns - 1).bit_length()
+
+    @property
+    def needs_zeros(self) -> bool:
+        """Whether A must be zero past K too. A zero in B does not cancel a NaN."""
+        return self.sums.is_float
 
     @property
     def strip_unit(self) -> int:

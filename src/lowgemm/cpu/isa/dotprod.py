@@ -22,9 +22,15 @@ class Sdot(arithmetic.Bytes):
         return by_sign(f, "dot", acc, b, a)  # only the last operand can be a lane
 
 
+_BYTES = Sdot(lanes=4, rows=3, vectors=3, cycles=0.5)
+
 ISA = Isa(
     "dotprod",
     replace(neon.ISA.target, features=("neon", "dotprod")),
     # The 8x12x4 tile: 24 accumulators, 3 vectors of B and 2 of A take 29 of the 32 registers.
-    dots=(Sdot(lanes=4, rows=8, vectors=3, cycles=0.5, by_lane=True),),
+    dots=(
+        Sdot(lanes=4, rows=8, vectors=3, cycles=0.5, by_lane=True),
+        # LLVM adds up the counts of bytes with `udot`.
+        arithmetic.Differences(lanes=4, rows=6, vectors=3, cycles=1.5, for_bytes=_BYTES),
+    ),
 )

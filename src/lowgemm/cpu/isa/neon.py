@@ -42,5 +42,7 @@ ISA = Isa(
         Sadalp(lanes=4, rows=4, vectors=2, cycles=2.0),
         arithmetic.Ints(lanes=2, rows=4, vectors=4, cycles=0.8),
         arithmetic.Floats(lanes=4, rows=8, vectors=3, cycles=0.5, by_lane=True),
+        arithmetic.Differences(lanes=4, rows=6, vectors=3, cycles=2.0),
+        arithmetic.Doubles(lanes=2, rows=6, vectors=4, cycles=0.5, by_lane=True),
     ),
 )

@@ -1,7 +1,16 @@
 """Plain vector IR, which LLVM compiles for the baseline of any CPU."""
 
 from lowgemm.cpu.codegen import Target
-from lowgemm.cpu.isa.arithmetic import Floats, Ints, Longs, WidenedBytes, Words, WrappingWords
+from lowgemm.cpu.isa.arithmetic import (
+    Differences,
+    Doubles,
+    Floats,
+    Ints,
+    Longs,
+    WidenedBytes,
+    Words,
+    WrappingWords,
+)
 from lowgemm.cpu.isa.base import Isa
 
 _TARGET = Target()
@@ -17,5 +26,7 @@ ISA = Isa(
         Ints(lanes=2, rows=4, vectors=2, cycles=2.5),
         Longs(lanes=2, rows=4, vectors=2, cycles=2.6),
         Floats(lanes=4, rows=4, vectors=2, cycles=0.8),
+        Differences(lanes=4, rows=2, vectors=2, cycles=5.0, held_groups=2),
+        Doubles(lanes=2, rows=4, vectors=2, cycles=0.8),
     ),
 )

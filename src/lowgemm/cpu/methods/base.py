@@ -9,7 +9,7 @@ import sys
 from typing import Any, ClassVar
 
 from lowgemm.cpu.codegen import CACHE_LINE
-from lowgemm.cpu.isa import packer, wide
+from lowgemm.cpu.isa import wide
 from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.methods import cost
 from lowgemm.cpu.methods.schedule import Schedule
@@ -53,9 +53,13 @@ class CpuKernel(Kernel, abc.ABC):
     def schedule(self, problem: Problem) -> Schedule: ...
 
     def _format_refusal(self, problem: Problem) -> str | None:
+        dot = self.dot
+        takes = dot.takes + (dot.converts if problem.sums.is_float else ())
         for format in problem.factors:
-            if (U8 if format.scales else format) not in self.dot.takes:
+            if (U8 if format.scales else format) not in takes:
                 return f"does not multiply {format}"
+        if dot.sums.is_float and dot.sums != problem.sums:
+            return f"sums in {dot.sums}, not in {problem.sums}"
         if problem.a.format in self.dot.leaves and problem.b.format in self.dot.leaves:
             return "is for wider types"
         if not (self.takes_any_source or SOURCES[problem.source.name].is_memory):
@@ -77,7 +81,7 @@ class CpuKernel(Kernel, abc.ABC):
         return None if self._ways(problem.rounded()) else self.layout_refusal(problem.rounded())
 
     def fits_packed(self, problem: Problem) -> bool:
-        return panels.layout_of(self.dot) == panels.layout_of(packer(problem.factors[1])[1])
+        return panels.layout_of(self.dot) == panels.layout_of(panels.storage_for(problem).dot)
 
     def source(self, problem: Problem, in_panels: bool) -> StridedRows:
         return SOURCES[problem.source.name](problem, self.target, self.dot, in_panels)

@@ -16,6 +16,7 @@ from lowgemm.cpu.codegen import Target
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.methods.schedule import ceil_div
 from lowgemm.cpu.operands.packing import Order
+from lowgemm.model.formats import Format
 from lowgemm.model.geometry import Layout, Slot, Step
 from lowgemm.model.problem import Problem
 
@@ -24,6 +25,9 @@ _GATHER_BLOCK = 16  # elements that `ragged.load` gathers at a time, if they are
 # Cycles for each byte of a result that one core's cache would have held. The fit times one thread,
 # so this was set by hand, from where a second thread starts to pay on shallow products.
 _HANDING_OVER = 0.04
+# A result that is written down its columns, far apart, often has them all in one set of L1, and a
+# store then takes 17 to 27 cycles. Size classes hide the exact stride, so part of that is counted.
+_WAYS, _LONG_STRIDE, _CONFLICT = 8, 512, 6
 
 
 class _Costs:
@@ -44,6 +48,14 @@ def short_loads(target: Target, layout: Layout, length: int, lanes: int) -> floa
     """What reading one run costs extra, if it ends in part of a vector."""
     is_masked = layout.format.itemsize >= target.maskable_bytes
     return COSTS.short_load * (length % lanes > 0 and not is_masked)
+
+
+def converting(layout: Layout, factor: Format) -> float:
+    """Counted, for each vector that becomes a float factor. Half floats take one instruction."""
+    stored = layout.format
+    if not factor.is_float or stored == factor or (stored.is_float and stored.bits > 8):
+        return 0
+    return 2.0 if stored.is_float else 1.0
 
 
 def _gather(length: int, lanes: int) -> float:
@@ -105,6 +117,8 @@ def epilogue(dot: Dot, problem: Problem) -> float:
     vectors = problem.m * ceil_div(problem.n, dot.lanes)
     scattering = COSTS.epilogue_strided_vector * vectors
     scattering += COSTS.epilogue_strided_element * problem.m * problem.n
+    if problem.out.across == Step.STRIDED and problem.n > _WAYS and problem.m >= _LONG_STRIDE:
+        scattering += _CONFLICT * problem.m * problem.n
     return COSTS.epilogue + COSTS.epilogue_vector * vectors * dot.registers + strided * scattering
 
 

@@ -180,7 +180,8 @@ class DotProducts(CpuKernel):
         dot, seen = self.dot, problem if self._wide_is_a(problem) else problem.transposed()
         thin, steps = seen.n, ceil_div(problem.k, dot.elements)
         wide, passes = round_up(seen.m, _WIDE), ceil_div(thin, self._most_thin(seen.n))
-        step = max(COSTS.dots_multiply * thin * dot.cycles, COSTS.dots_load * passes)
+        loading = COSTS.dots_load + cost.converting(seen.a, dot.factor(seen.a.format))
+        step = max(COSTS.dots_multiply * thin * dot.cycles, loading * passes)
         if passes > 1 and steps > 64:  # the thin lines no longer stay in L1
             step += COSTS.dots_spilled * thin
         reducing = COSTS.dots_reduce * thin * dot.registers + COSTS.dots_pass * passes

@@ -93,7 +93,7 @@ class GroupedTile(Routine):
             first = codes + k * (layout.columns * layout.bits // 8)
             stored = [f.load(first + v * dot.elements, U8, dot.elements) for v in range(VECTORS)]
             for step in range(steps):
-                unpacked = [(x >> 4 * step) & 15 if steps > 1 else x for x in stored]
+                unpacked = [(x >> layout.bits * step) & (1 << layout.bits) - 1 for x in stored]
                 columns = [x.to(signs).to(dot.factor(signs)) for x in unpacked]
                 for line, row in zip(lines, accs, strict=True):
                     address = line + (k + step * dot.group) * rows.stored.itemsize

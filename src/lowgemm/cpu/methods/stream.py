@@ -111,8 +111,9 @@ class Streaming(CpuKernel):
         return takes_all_bytes and (fits or dot is grouped.dot())
 
     def fits_packed(self, problem: Problem) -> bool:
-        has_groups = problem.b.format.scales
-        return self.dot is grouped.dot() if has_groups else super().fits_packed(problem)
+        if problem.b.format.scales:
+            return self.dot is grouped.dot()
+        return super().fits_packed(problem) and panels.storage_for(problem).stacked == 1
 
     def layout_refusal(self, problem: Problem) -> str | None:
         if problem.k > rounded_depth(MAX_FEATURES):

@@ -237,6 +237,9 @@ class Sweeping(CpuKernel):
         spans = sum(divmod(vectors, dot.span // dot.lanes)) + narrow
         blocks, multiplies = ceil_div(groups, dot.held_groups), vectors * groups * dot.cycles
         interleaving = COSTS.sweep_interleave * vectors * groups
+        interleaving += (
+            vectors * groups * cost.converting(problem.b, self.readers(problem)[1].result)
+        )
         interleaving += COSTS.sweep_block * spans * blocks
         interleaving += k * cost.short_loads(self.target, problem.b, n, dot.lanes)
         storing = COSTS.sweep_store * vectors * dot.registers**2 + COSTS.sweep_span * spans

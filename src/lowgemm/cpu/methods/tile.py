@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -84,14 +84,20 @@ class Tile(Routine):
     def shape(self) -> tuple[int, int]:
         return self.dot.rows, self.dot.columns
 
+    def heights(self) -> range:
+        return range(1, self.dot.rows + 1)
+
     def emit(self, f: Function, t: TileCall, onward: Onward) -> None:
         dot, whole = self.dot, t
         if dot.own_tile:
             with self.each_tile(f, whole, onward) as (t, _):
                 return dot.emit_tile(f, t, self.a.result, self.b.result)
         rows, columns = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
+        heights = self.heights()
         shape = (rows - 1) * dot.vectors + (columns - 1) // dot.lanes
-        for case in f.switch(shape, range(dot.rows * dot.vectors)):
+        for case in f.switch(
+            shape, range((heights[0] - 1) * dot.vectors, heights[-1] * dot.vectors)
+        ):
             height, width = case // dot.vectors + 1, case % dot.vectors + 1
             may_repeat = height == dot.rows, width == dot.vectors
             with self.each_tile(f, whole, onward, *may_repeat) as parts:
@@ -142,23 +148,7 @@ class Tile(Routine):
             starts = [f.load(x, I32, dot.lanes) * t.weight.to(I32) for x in addresses]
         rows = range(0, height, dot.rows_together)
         accs = [[f.variable(dot.for_rows(start)) for start in starts] for _ in rows]
-
-        # A column of single vectors has too few sums to hide the dot's latency, so it takes two
-        # groups at a time. Floats must be summed in the same order by every tile.
-        paired = f.constant(0)
-        if width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
-            others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in rows]
-            paired = t.depth - t.depth % (2 * dot.group)
-            with f.loop(0, paired, 2 * dot.group) as k:
-                self.prefetch(f, onward, k)
-                self._step(f, t, height, accs, k)
-                self._step(f, t, height, others, k + dot.group)
-            for [acc], [other] in zip(accs, others, strict=True):
-                acc.set(acc + other)
-        with f.loop(paired, t.depth, dot.group) as k:
-            self.prefetch(f, onward, k)
-            self._step(f, t, height, accs, k)
-
+        self.sum(f, t, onward, height, accs)
         finished = [
             x for row in accs for x in zip(*(dot.rows_of(acc.get()) for acc in row), strict=True)
         ]
@@ -166,13 +156,44 @@ class Tile(Routine):
         for adding in f.either(t.add.ne(0)):
             store_sums(f, results, adding, t.columns - (width - 1) * dot.lanes)
 
-    def _step(
-        self, f: Function, t: TileCall, height: int, accs: list[list[Variable]], k: Value
+    def sum(
+        self, f: Function, t: TileCall, onward: Onward, height: int, accs: list[list[Variable]]
     ) -> None:
+        """The loop over K."""
         dot, size, width = self.dot, self.b.stored.itemsize, len(accs[0])
-        group = t.panel + k * (width * dot.lanes * size)
-        addresses = (group + v * dot.elements * size for v in range(width))
-        columns = (self.b.load(f, address, dot.elements) for address in addresses)
+
+        def step(to: list[list[Variable]], k: Value) -> None:
+            group = t.panel + k * (width * dot.lanes * size)
+            addresses = (group + v * dot.elements * size for v in range(width))
+            self.step(f, t, height, to, k, (self.b.load(f, x, dot.elements) for x in addresses))
+
+        # A column of single vectors has too few sums to hide the dot's latency, so it takes two
+        # groups at a time. Floats must be summed in the same order by every tile.
+        paired = f.constant(0)
+        if width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
+            others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in accs]
+            paired = t.depth - t.depth % (2 * dot.group)
+            with f.loop(0, paired, 2 * dot.group) as k:
+                self.prefetch(f, onward, k)
+                step(accs, k)
+                step(others, k + dot.group)
+            for [acc], [other] in zip(accs, others, strict=True):
+                acc.set(acc + other)
+        with f.loop(paired, t.depth, dot.group) as k:
+            self.prefetch(f, onward, k)
+            step(accs, k)
+
+    def step(
+        self,
+        f: Function,
+        t: TileCall,
+        height: int,
+        accs: list[list[Variable]],
+        k: Value,
+        columns: Iterable[Value],
+    ) -> None:
+        """Multiply one group of K."""
+        dot = self.dot
         factors = self._factors(f, t, height, k)
         # The operand that takes fewer registers is held, and the other passes through.
         if dot.by_lane:

@@ -26,11 +26,13 @@ from lowgemm.cpu.methods.schedule import (
 )
 from lowgemm.cpu.methods.tile import Tile
 from lowgemm.cpu.methods.tiled_driver import TiledDriver
+from lowgemm.cpu.methods.unpacking_tile import MOST_ROWS, UnpackingTile
 from lowgemm.cpu.operands import panels
 from lowgemm.cpu.operands.packing import Order, PackPanels
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import BOOL
+from lowgemm.cpu.operands.unpacking import ExpandPanel, PanelReader
+from lowgemm.model.formats import I8, TINY_FLOATS
 from lowgemm.model.geometry import Step
 from lowgemm.model.problem import SIZE_CLASSES, Problem
 
@@ -49,6 +51,7 @@ _TASKS_PER_THREAD = {
     "deep": 1,  # each task packs B anew for every slab, which few rows cannot pay for twice
 }
 _TALL_ROWS = 512
+_UNPACKING_CYCLES = (0.5, 1.5)  # for each vector, as counted: in the tile, and through scratch
 _ROW_WEIGHT_IF_TALL = 8
 
 
@@ -56,6 +59,7 @@ class Tiled(CpuKernel):
     method = "tiled"
     reads_packed = True
     deepest = 1 << 20  # of a slab
+    unpacks_in_tile = True
 
     @staticmethod
     def suits(isa: Isa, dot: Dot) -> bool:
@@ -67,11 +71,32 @@ class Tiled(CpuKernel):
             return "needs an operand of 7 bits, and a product large enough to scan it"
         return None
 
+    def fits_packed(self, problem: Problem) -> bool:
+        """Floats need no column sums, so they can also cut another dot's groups into their own."""
+        dot, source = self.dot, panels.storage_for(problem).dot
+        alike = (dot.lanes, dot.columns) == (source.lanes, source.columns)
+        regroups = dot.sums.is_float and alike and source.group % dot.group == 0
+        return regroups or super().fits_packed(problem)
+
+    def panel_reader(self, problem: Problem) -> PanelReader | None:
+        """For a packed B that takes more than one instruction to turn into a factor."""
+        if not problem.packed:
+            return None
+        storage, result = panels.storage_for(problem), self.readers(problem)[1].result
+        is_plain = storage.unit == self.dot.group and storage.format not in TINY_FLOATS
+        return None if is_plain else PanelReader(storage, self.dot, result)
+
+    def copies_b(self, problem: Problem) -> bool:
+        """Whether the tile reads B from scratch. Many rows pay for unpacking it only once."""
+        few = problem.m <= min(MOST_ROWS, self.dot.rows) and not self.dot.own_tile
+        expands = self.panel_reader(problem) and not (few and self.unpacks_in_tile)
+        return bool(expands) or not problem.packed
+
     def a_in_place(self, problem: Problem) -> bool:
         dot, (a, _) = self.dot, self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
         readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
-        converts = bool(a.offset or a.stored == BOOL) and not host.has_spare_vector_pipes()
+        converts = bool(a.offset or a.is_encoded) and not host.has_spare_vector_pipes()
         converts |= bool(a.shift or a.magnitudes)
         return readable and not (converts and problem.n > 2 * dot.columns)
 
@@ -115,6 +140,9 @@ class Tiled(CpuKernel):
             cycles *= 0.5 + 0.5 * dot.columns / n
         if not problem.packed:
             cycles += self._packing_b(problem).cycles
+        elif self.panel_reader(problem):
+            unpacked = vectors * ceil_div(problem.k, dot.group)
+            cycles += unpacked * _UNPACKING_CYCLES[self.copies_b(problem)]
         if not self.a_in_place(problem):
             cycles += self._packing_a(problem).cycles
         return cycles + (cost.epilogue(dot, problem) if epilogue.is_needed(problem, dot) else 0)
@@ -123,23 +151,24 @@ class Tiled(CpuKernel):
         """Of a packed row of A."""
         return depth * self.readers(problem)[0].result.itemsize
 
-    def _block(self, problem: Problem) -> tuple[int, int]:
+    def block(self, problem: Problem) -> tuple[int, int]:
         """The depth and the columns of a block of B, which fills half of L2.
 
         A deep one saves passes over the sums. A wide one saves passes over A, and reads a row-major
         B in longer runs, which matters most with few rows.
         """
         dot, b = self.dot, self.readers(problem)[1]
-        stored = panels.element_format(b.values) if problem.packed else b.result
+        stored = b.result if self.copies_b(problem) else panels.storage_for(problem).format
         room = host.caches().l2 // 2 // stored.itemsize
         across = 4  # panels
-        if problem.packed and problem.m <= 2 * dot.rows:
+        if not self.copies_b(problem) and problem.m <= 2 * dot.rows:
             across = 1  # nothing is reused, so they pass whole, as they are stored
         elif not problem.packed and problem.m <= 128 and self._packing_b(problem).order.is_across:
             across = 16
         widest = fit(problem.n, across * dot.columns, dot.columns)
         deepest = min(room // widest, dot.max_steps * dot.group, self.deepest)
-        depth = fit(problem.k, deepest, dot.elements)
+        unit = panels.storage_for(problem).unit if problem.packed else 1
+        depth = fit(problem.k, deepest, max(dot.elements, unit))
         return depth, fit(problem.n, min(room // depth, MAX_COLUMNS), dot.columns)
 
     def _kept_rows(self, problem: Problem) -> int:
@@ -147,7 +176,7 @@ class Tiled(CpuKernel):
 
         B is then packed again for each such block of rows.
         """
-        depth, columns = self._block(problem)
+        depth, columns = self.block(problem)
         if self.a_in_place(problem) or self._is_triangular(problem):
             return 0
         slabs = ceil_div(max(problem.k, 1), depth)
@@ -155,15 +184,25 @@ class Tiled(CpuKernel):
         pays = problem.n > columns and rows >= 2 * columns and problem.k < SIZE_CLASSES[-1]
         return rows * pays
 
-    def schedule(self, problem: Problem) -> Schedule:
-        dot, driver, (depth, columns) = self.dot, self.driver(problem), self._block(problem)
-        # A band's sums and its copy of A stay in L1, but transposing takes whole cache lines of A.
-        sums_bytes = padded_stride(columns * dot.sums.itemsize)
-        line_bytes = self.line_bytes(problem, depth)
-        row_bytes = sums_bytes * bool(driver.epilogue) + padded_stride(line_bytes)
-        band = max(2 * dot.rows, fit(problem.m, host.caches().l1 // 2 // row_bytes, dot.rows))
+    def block_bytes(self, problem: Problem) -> int:
+        """Of a block of B in scratch."""
+        size = self.readers(problem)[1].result.itemsize
+        return (math.prod(self.block(problem)) * size + self.dot.overrun) * self.copies_b(problem)
+
+    def _sums_bytes(self, problem: Problem) -> int:
+        return padded_stride(self.block(problem)[1] * self.dot.sums.itemsize)
+
+    def band(self, problem: Problem, driver: TiledDriver) -> int:
+        """Its sums and its copy of A stay in L1, but transposing takes whole cache lines of A."""
+        dot, line_bytes = self.dot, self.line_bytes(problem, self.block(problem)[0])
         if driver.pack_a.order.is_across:
-            band = fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
+            return fit(problem.m, 96, math.lcm(dot.rows, dot.lanes))
+        row_bytes = self._sums_bytes(problem) * bool(driver.epilogue) + padded_stride(line_bytes)
+        return max(2 * dot.rows, fit(problem.m, host.caches().l1 // 2 // row_bytes, dot.rows))
+
+    def schedule(self, problem: Problem) -> Schedule:
+        dot, driver, (depth, columns) = self.dot, self.driver(problem), self.block(problem)
+        band = self.band(problem, driver)
 
         # A very tall A passes once, in storage order, at the price of packing B for each block.
         # A shallow product is bound by its stores, so threads take whole rows of the result: side
@@ -174,17 +213,16 @@ class Tiled(CpuKernel):
         rows_first = (problem.m == SIZE_CLASSES[-1] or shallow) and problem.n > columns
         rows, summed, lines = round_up(_TALL_BLOCK, band) if rows_first else UNLIMITED, band, band
         if problem.k > depth:
-            rows = summed = fit(problem.m, _MAX_SUMS_BYTES // sums_bytes, band)
+            rows = summed = fit(problem.m, _MAX_SUMS_BYTES // self._sums_bytes(problem), band)
         if driver.keeps_a:
             rows = fit(problem.m, min(rows, self._kept_rows(problem)), band)
             rows_first, lines = True, rows * ceil_div(max(problem.k, 1), depth)
-        b_bytes = depth * columns * driver.tile.b.stored.itemsize + dot.overrun
         scratch = self.scratch(
             rows=summed,
             columns=columns,
             lines=lines,
-            line_bytes=line_bytes,
-            b=0 if problem.packed else b_bytes,
+            line_bytes=self.line_bytes(problem, depth),
+            b=self.block_bytes(problem),
             has_sums=bool(driver.epilogue),
         )
 
@@ -210,16 +248,19 @@ class Tiled(CpuKernel):
 
     def driver(self, problem: Problem) -> TiledDriver:
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)
-        in_place, finish, pack_b = self.a_in_place(problem), None, None
+        in_place, finish, pack_b, expand = self.a_in_place(problem), None, None, None
+        storage, from_panel = None, Reader.plain(b.result)
         if problem.packed:
-            stored = panels.element_format(b.values)
-            from_panel = Reader(stored, stored, b.result)
+            storage = panels.storage_for(problem)
+            if not (reader := self.panel_reader(problem)):
+                from_panel = Reader(storage.format, storage.format, b.result)
+            elif self.copies_b(problem):
+                expand = ExpandPanel(target, reader)
         else:
             summing = bool(a.offset or problem.a_zero)
             pack_b = PackPanels(target, dot, b, self._packing_b(problem).order, summing)
-            from_panel = Reader.plain(b.result)
         # Where the tile converts A itself, the rare copy of A must leave it unconverted.
-        to_band = Reader.plain(panels.element_format(a.stored)) if in_place else a
+        to_band = Reader.plain(I8 if a.is_encoded else a.stored) if in_place else a
         pack_a = self.source(problem, dot.by_lane).packer(to_band, self._packing_a(problem).order)
         keeps = bool(self._kept_rows(problem))
         # Multiplies hide L3's latency in a tile. A copy has none, so it prefetches from L3 too.
@@ -228,6 +269,8 @@ class Tiled(CpuKernel):
         from_band = a if in_place else Reader.plain(a.result)
         folds = bool(a.offset) and not is_widened(dot)  # the correction would not fit int32
         tile = Tile(target, dot, from_band, from_panel, folds=folds, prefetches=prefetches)
+        if (reader := self.panel_reader(problem)) and not expand:
+            tile = UnpackingTile(**vars(tile), panel=reader, height=max(problem.m, 1))
         if epilogue.is_needed(problem, dot):
             finish = Epilogue.of(target, problem, dot, a_offset=a.offset, folded=folds)
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
@@ -241,6 +284,8 @@ class Tiled(CpuKernel):
             tile=tile,
             pack_a=pack_a,
             pack_b=pack_b,
+            storage=storage,
+            expand=expand,
             a_in_place=in_place,
             keeps_a=keeps,
             a_offset=a.offset,

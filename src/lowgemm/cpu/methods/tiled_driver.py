@@ -13,6 +13,7 @@ from lowgemm.cpu.methods.schedule import ceil_div
 from lowgemm.cpu.methods.tile import Onward, Tile, strips
 from lowgemm.cpu.operands import panels
 from lowgemm.cpu.operands.packing import Lines, Pack, PackPanels
+from lowgemm.cpu.operands.unpacking import ExpandPanel
 
 _LOOKAHEAD = 24  # rows; hardware alone does not keep up with several slow streams
 
@@ -35,6 +36,8 @@ class TiledDriver(Driver):
     tile: Tile
     pack_a: Pack
     pack_b: PackPanels | None  # None for a B that was packed ahead of time
+    storage: panels.Storage | None  # of such a B
+    expand: ExpandPanel | None  # where the tile does not read it as it is stored
     a_in_place: bool
     keeps_a: bool  # whether a thread keeps all its packed rows for its next task
     a_offset: int
@@ -137,15 +140,35 @@ class TiledDriver(Driver):
         dot, source, start = self.dot, task.columns_of_b(item, slab), task.block.column
         size = self.tile.b.stored.itemsize
         if self.pack_b is None:
-            column_bytes = panels.column_bytes(dot, task.k, size)
-            first = source.origin + panels.offset(dot, task.job.n) + start * column_bytes
-            sums = source.origin + start * dot.line_sums.itemsize
-            return BlockOfB(first, column_bytes, slab.start * size, sums, sums)
+            stored = self.stored_block(task, item, slab)
+            return self._expanded(task, source, stored) if self.expand else stored
         column_bytes = panels.column_bytes(dot, slab.depth, size)
         with task.unless_just_packed(source, start):
             stride = column_bytes * dot.columns
             task.pack(self.pack_b, source, task.packed_b, stride, task.column_sums, slab)
         return BlockOfB(task.packed_b, column_bytes, task.f.constant(0), *[task.column_sums] * 2)
+
+    def stored_block(self, task: Task, item: Value, slab: Slab) -> BlockOfB:
+        """Of a B that was packed ahead of time."""
+        assert self.storage
+        storage, matrix = self.storage, task.columns_of_b(item, slab).origin
+        column_bytes, start = storage.column_bytes(task.k), task.block.column
+        first = matrix + panels.offset(storage.dot, task.job.n) + start * column_bytes
+        sums = matrix + start * storage.dot.line_sums.itemsize
+        return BlockOfB(first, column_bytes, storage.column_bytes(slab.start), sums, sums)
+
+    def _expanded(self, task: Task, source: Lines, stored: BlockOfB) -> BlockOfB:
+        assert self.expand and self.storage  # noqa: PT018
+        f, dot, depth = task.f, self.dot, source.depth
+        column_bytes = depth.round_up(self.storage.unit) * self.tile.b.stored.itemsize
+        with task.unless_just_packed(source, task.block.column):
+            with f.loop(0, task.columns, dot.columns) as column:
+                width, to = (task.columns - column).min(dot.columns), column * column_bytes
+                panel, vectors = stored.at(dot, column, width), width.ceil_div(dot.lanes)
+                f.run(self.expand, panel=panel, vectors=vectors, depth=depth, to=task.packed_b + to)
+        return stored._replace(
+            first=task.packed_b, column_bytes=column_bytes, skipped=f.constant(0)
+        )
 
     def _band_of_a(
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, copies: Value
@@ -159,7 +182,8 @@ class TiledDriver(Driver):
             # The tile reads past a ragged row's end. That stays inside A if later rows lie above.
             later = (task.job.m - (task.block.row + band.row + band.rows)) * source.line_stride
             ragged = (slab.depth % self.dot.group).ne(0)
-            copies = ragged & (later < self.dot.group * self.tile.a.stored.itemsize)
+            reaches_out = later < self.dot.group * self.tile.a.stored.itemsize
+            copies = ragged & (reaches_out | self.dot.needs_zeros)
         with f.when(copies):
             self.copy_band(task, source, to, band.row_terms, slab)
         if not self.a_in_place:

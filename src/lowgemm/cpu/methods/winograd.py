@@ -207,7 +207,7 @@ class WinogradDriver(TiledDriver):
 class Winograd(Tiled):
     method = "winograd"
     deepest = _MAX_DEPTH
-    widens = False
+    widens = unpacks_in_tile = False
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
         super().__init__(isa, replace(dot, rows=ROWS))
@@ -215,7 +215,9 @@ class Winograd(Tiled):
     @staticmethod
     def suits(isa: Isa, dot: Dot) -> bool:
         """It needs unsigned by signed bytes, and 32 registers."""
-        has_mixed_bytes = dot.group == 4 and dot.partner(I8) == U8 and not dot.own_tile
+        has_mixed_bytes = (
+            I8 in dot.takes and dot.group == 4 and dot.partner(I8) == U8 and not dot.own_tile
+        )
         return has_mixed_bytes and isa.target.registers == 32
 
     def layout_refusal(self, problem: Problem) -> str | None:

@@ -1,7 +1,7 @@
-"""The layout of packed weights with a scale and a zero point for each group, at 4 or 8 bits.
+"""The layout of packed weights with a scale and a zero point for each group, at 2, 4 or 8 bits.
 
 A panel holds, for each group in turn: its codes as [step][column][k], then a scale for each
-column, then a zero point for each. At 4 bits a byte holds two steps, the first in its low nibble.
+column, then a zero point for each. Narrow steps share their bytes, the first in the lowest bits.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.panels import Size
 from lowgemm.model.formats import I8, U8, Array, Encoding, Format, Scales
 from lowgemm.model.problem import rounded_depth
+from lowgemm.model.weights import stack_codes, unstack_codes
 
 VECTORS = 2  # across a panel
 LONG_GROUP = (2**31 - 1) // (255 * 127)  # beyond it, sums of unsigned 8-bit codes can leave int32
@@ -77,7 +78,7 @@ class GroupedLayout(NamedTuple):
         codes = np.pad(codes ^ self.code_offset, ((0, spare), (0, groups * group - codes.shape[1])))
         steps = codes.reshape(panels, width, groups, group // self.dot.group, self.dot.group)
         steps = steps.transpose(0, 2, 3, 1, 4)
-        steps = steps[:, :, ::2] | steps[:, :, 1::2] << 4 if self.bits == 4 else steps
+        steps = stack_codes(steps, self.bits, axis=2)
         parts = [steps.reshape(panels, groups, width * group * self.bits // 8)]
         for each in (scale, zero):
             by_panel = np.pad(each, ((0, spare), (0, 0))).reshape(panels, width, groups)
@@ -92,10 +93,9 @@ class GroupedLayout(NamedTuple):
         length = width * group * self.bits // 8
         scale_bytes, step = width * self.scales.format.itemsize, self.dot.group
         packed, scale, zero = np.split(storage, [length, length + scale_bytes], 2)
-        steps = packed.reshape(panels, groups, length // (width * step), 1, width, step)
-        if self.bits == 4:
-            steps = np.concatenate([steps & 15, steps >> 4], 3)
-        codes = steps.transpose(0, 4, 1, 2, 3, 5).reshape(panels * width, groups * group)
+        steps = packed.reshape(panels, groups, length // (width * step), width, step)
+        steps = unstack_codes(steps, self.bits, axis=2)
+        codes = steps.transpose(0, 3, 1, 2, 4).reshape(panels * width, groups * group)
         scale, zero = (
             x.swapaxes(1, 2).reshape(panels * width, groups)[:rows].copy()
             for x in (scale.view(self.scales.format.dtype), zero)

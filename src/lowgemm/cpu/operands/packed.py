@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,25 @@ import numpy as np
 from lowgemm.cpu import isa
 from lowgemm.cpu.abi import Buffer, Kind
 from lowgemm.cpu.codegen import CACHE_LINE, compiler
-from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands import panels, scan
 from lowgemm.cpu.operands.packing import Destination, Lines, Order, PackPanels
+from lowgemm.cpu.operands.panels import Storage
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model import formats
-from lowgemm.model.formats import I8, Array, Format
+from lowgemm.model.formats import I8, SUB_BYTE, Array, Format
 from lowgemm.model.geometry import Shape
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range, factor_format
+from lowgemm.model.weights import stack_codes, unstack_codes
 
 _new_codes = itertools.count(1)
-_codes = {format: next(_new_codes) for format in formats.BY_NAME.values()}  # as in every process
+_codes: dict[Any, int] = {x: next(_new_codes) for x in formats.OPERANDS}  # as in every process
 
 
-def code_of(format: Format) -> int:
-    """The byte, never 0, that stands for a format in native code."""
-    return _codes.get(format) or _codes.setdefault(format, next(_new_codes))
+def code_of(format: Format, stored: Format | None = None) -> int:
+    """The byte, never 0, that stands in native code for a format, or for panels of it."""
+    key = (format, stored) if stored else format
+    return _codes.get(key) or _codes.setdefault(key, next(_new_codes))
 
 
 def aligned(nbytes: int, alignment: int = CACHE_LINE) -> Array:
@@ -38,66 +41,103 @@ def aligned(nbytes: int, alignment: int = CACHE_LINE) -> Array:
 
 
 class Panels(PackedMatrix):
-    """`storage` has a row of bytes for each matrix. `group` is for a format with scales."""
+    """`data` has a row of bytes for each matrix. `group` is for a format with scales."""
 
     def __init__(
         self,
         shape: Shape,
         dtype: Any,
-        dot: Dot,
-        storage: Array,
+        storage: Storage,
+        data: Array,
         values: Range = Range.of_format(I8),  # noqa: B008
         group: int = 0,
     ) -> None:
-        super().__init__(shape, dtype, (*storage.strides[:-1], 0, 0))
-        self.dot, self.storage, self.values = dot, storage, values
+        super().__init__(shape, dtype, (*data.strides[:-1], 0, 0))
+        self.storage, self.stored, self.data, self.values = storage, storage.format, data, values
         self._extents = (ctypes.c_int64 * (2 * self.ndim))(*shape, *self.strides)
         format, first = formats.of(self), ctypes.addressof(self._extents)
-        buffer = Buffer(storage.ctypes.data, first, first + 8 * self.ndim, stride_unit=1)
+        buffer = Buffer(data.ctypes.data, first, first + 8 * self.ndim, stride_unit=1)
         buffer.ndim, buffer.itemsize, buffer.kind = self.ndim, format.itemsize, Kind.PACKED
-        buffer.code, buffer.group = code_of(format), group
+        buffer.code, buffer.group = code_of(format, self.stored), group
         buffer.width = scan.width_of(scan.as_scanned(values, format))
         self._native = bytes(buffer)
 
     @classmethod
-    def of(cls, b: Array) -> Panels:
+    def of(cls, b: Array, least_bits: int = 1) -> Panels:
         """For the fastest kernel that takes its values. It has two axes or more."""
         format, (*batch, depth, columns) = formats.of(b), b.shape
         values = Range(0, 0) if format.is_float else Range.of_values(b)
-        factor = _factor(format, values)
-        (chosen, dot), kept = isa.packer(factor), panels.element_format(factor)
-        nbytes = panels.matrix_bytes(dot, depth, columns, kept.itemsize)
-        total = math.prod(batch) * nbytes
-        storage = aligned(total + dot.overrun)[:total].reshape(*batch, nbytes)
+        factor = format
+        if not format.is_float:
+            factor = factor_format(format, scan.as_scanned(values, format))
+        whole = storage = Storage.of(panels.element_format(factor))
+        if values.magnitude < 16 and not format.is_float:
+            narrower = (x for x in SUB_BYTE if x.bits >= least_bits and values.fits(x))
+            storage = Storage.of(next(narrower, whole.format))
+        data = _allocate(storage, batch, depth, columns)
         down, across = b.strides[-2:]
         gathered = Order.GATHER_ACROSS if abs(across) < abs(down) else Order.GATHER_ALONG
         order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, gathered)
-        reader, summing = Reader(format, factor, kept), not format.is_float
-        pack: Any = compiler.function(PackPanels(chosen.target, dot, reader, order, summing))
-        stride = dot.columns * panels.column_bytes(dot, depth, kept.itemsize)
+        (chosen, dot), reader = isa.packer(whole.format), Reader(format, factor, whole.format)
+        pack = compiler.function(PackPanels(chosen.target, dot, reader, order, not format.is_float))
+        staging = None if storage == whole else _allocate(whole, [], depth, columns)
         for index in np.ndindex(*batch) if columns else ():
-            sums, source = storage[index].ctypes.data, (b[index].ctypes.data, across, down)
-            to = Destination._make([sums + panels.offset(dot, columns), stride, sums, 0, 0, 0])
+            sums, source = data[index].ctypes.data, (b[index].ctypes.data, across, down)
+            first = (sums if staging is None else staging.ctypes.data) + panels.offset(dot, columns)
+            to = Destination._make([first, dot.columns * whole.column_bytes(depth), sums, 0, 0, 0])
             pack(lines=Lines._make([*source, columns, depth]), to=to)
-        return cls(b.shape, b.dtype, dot, storage, values)
+            if staging is not None:
+                runs = (
+                    _runs(*x, depth, columns) for x in ((whole, staging), (storage, data[index]))
+                )
+                for (_, bytes_), (_, stacked) in zip(*runs, strict=True):
+                    _stack(bytes_, stacked, storage.format)
+        return cls(b.shape, b.dtype, storage, data, values)
 
     @property
     def nbytes(self) -> int:
-        return self.storage.nbytes
+        return self.data.nbytes
 
     def plain(self) -> Array:
-        dot, (*batch, depth, columns), format = self.dot, self.shape, formats.of(self)
-        plain, padded_depth = np.empty(self.shape, format.dtype), panels.column_bytes(dot, depth, 1)
-        kept = panels.element_format(_factor(format, self.values))
-        body = self.storage[..., panels.offset(dot, columns) :].view(kept.dtype)
-        for first in range(0, columns if plain.size else 0, dot.columns):
-            width = math.ceil(min(dot.columns, columns - first) / dot.lanes) * dot.lanes
-            panel = body[..., first * padded_depth : (first + width) * padded_depth]
-            groups = panel.reshape(*batch, padded_depth // dot.group, width, dot.group)
-            matrix = groups.swapaxes(-1, -2).reshape(*batch, padded_depth, width)
-            plain[..., first : first + width] = matrix[..., :depth, : columns - first]
+        (*batch, depth, columns), storage = self.shape, self.storage
+        plain = np.empty(self.shape, formats.of(self).dtype)
+        for index in np.ndindex(*batch) if plain.size else ():
+            for first, run in _runs(storage, self.data[index], depth, columns):
+                for number, panel in enumerate(run):
+                    groups = _unstack(panel, storage.format) if storage.stacked > 1 else panel
+                    matrix = groups.swapaxes(1, 2).reshape(-1, panel.shape[1])
+                    start = first + number * panel.shape[1]
+                    part = plain[index][:, start : start + panel.shape[1]]
+                    part[...] = matrix[:depth, : part.shape[1]]
         return plain
 
 
-def _factor(format: Format, values: Range) -> Format:
-    return format if format.is_float else factor_format(format, scan.as_scanned(values, format))
+def _allocate(storage: Storage, batch: list[int], depth: int, columns: int) -> Array:
+    nbytes = storage.matrix_bytes(depth, columns)
+    total = math.prod(batch) * nbytes
+    return aligned(total + storage.dot.overrun)[:total].reshape(*batch, nbytes)
+
+
+def _runs(storage: Storage, data: Array, depth: int, columns: int) -> Iterator[tuple[int, Array]]:
+    """The full panels, and then a narrow last one: the first column, and [panel][unit][line][k]."""
+    (dot, format), each = storage, storage.column_bytes(depth)
+    body, padded = data[panels.offset(dot, columns) :], panels.round_up(columns, dot.lanes)
+    full = padded - padded % dot.columns
+    for first, last, width in ((0, full, dot.columns), (full, padded, padded - full)):
+        if first < last:
+            run = body[first * each : last * each].view(
+                "u1" if format.is_sub_byte else format.dtype
+            )
+            shape = ((last - first) // width, -(-depth // storage.unit), width, dot.group)
+            yield first, run.reshape(shape)
+
+
+def _stack(groups: Array, stacked: Array, format: Format) -> None:
+    padding = ((0, 0), (0, -groups.shape[1] % (8 // format.bits)), (0, 0), (0, 0))
+    codes = np.pad(groups.view(np.int8), padding) - np.int8(Range.of_format(format).low)
+    stacked[...] = stack_codes(codes.view(np.uint8), format.bits, axis=1)
+
+
+def _unstack(panel: Array, format: Format) -> Array:
+    codes = unstack_codes(panel, format.bits, axis=0)
+    return np.asarray(codes.view(np.int8) + np.int8(Range.of_format(format).low))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import Function, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.operands.panels import element_format
 from lowgemm.model.formats import BOOL, I8, I32, I64, U8, Format, integer
 
 
@@ -29,6 +30,11 @@ class Reader:
         """
         return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
 
+    @property
+    def is_encoded(self) -> bool:
+        """Whether it is an integer whose byte does not hold it as it is."""
+        return self.stored == BOOL or self.stored.is_sub_byte
+
     def lead_in(
         self, f: Function, origin: Value, stride: Value, length: Value, lanes: int
     ) -> Value:
@@ -41,9 +47,9 @@ class Reader:
         return pays.select((-origin.to(I64) & (load - 1)) // self.stored.itemsize, 0)
 
     def convert(self, f: Function, stored: Value) -> Value:
-        values = f.convert(stored, U8) if self.stored == BOOL else stored
+        values = f.convert(stored, I8) if self.is_encoded else stored
         values = values.without_low_bits(self.shift)
-        values = f.convert(values, U8 if self.values == BOOL else self.values)
+        values = f.convert(values, element_format(self.values))
         if self.magnitudes:
             return abs(values)
         return f.convert(values ^ 0x80 if self.offset else values, self.result)
@@ -59,7 +65,7 @@ class Reader:
         """Lanes past `count` are zero."""
         stored = f.load(address, self.stored, lanes, count=count, stride=stride, fill=-self.offset)
         values = self.convert(f, stored)
-        if count is None or not (self.shift and self.offset):
+        if count is None or not (self.offset and (self.shift or self.is_encoded)):
             return values
         # No stored value is sure to convert to zero.
         return (f.constant(range(lanes), I32) < count.min(lanes).to(I32)).select(values, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import CACHE_LINE, Address, Function, Routine, Value, shuffles
-from lowgemm.model.formats import I64, U64, Format
+from lowgemm.model.formats import I64, U8, U64, Format
 from lowgemm.model.ranges import Range
 
 # A width counts the bits of the greatest magnitude, and has these flags above them.
@@ -13,12 +13,16 @@ BITS = 0x7F
 NEGATIVE = 0x80  # some value is
 SETTLED = 0x100  # in a scan's result: no other value could change it
 LEAST_BITS = 5  # as in `Range.coarse`
+_FEW = 2  # for bytes of up to this magnitude, a width is that magnitude, which is also its bits
 _CHUNK = 16 << 10  # bytes between looks at whether the answer is already the widest
 
 
 def as_scanned(values: Range, format: Format) -> Range:
     """What a scan reports for them. Bytes are scanned only in the hope of a bit to spare."""
     coarse = values.coarse()
+    if format.bits <= 8 and values.magnitude <= _FEW:
+        most = max(values.magnitude, 1)
+        return Range(-most * (values.low < 0), most)
     return Range.of_format(format) if format.bits == 8 and coarse.high >= 127 else coarse
 
 
@@ -55,7 +59,7 @@ class Scan(Routine):
     def emit(self, f: Function, first: Address, count: Value, stride: Value) -> None:
         format, lanes = self.format, self.target.vector_bytes // self.format.itemsize
         magnitudes, signs = (f.variable(f.constant(0, format, lanes)) for _ in range(2))
-        width = f.variable(LEAST_BITS)
+        width, peaks = f.variable(1), f.variable(f.constant(0, U8, self.target.vector_bytes))
         # The first chunk ends on a cache line, so that the loads of the others are aligned.
         lead_in = (-first.to(I64) & (CACHE_LINE - 1)) // format.itemsize
         start, stop = f.variable(0), f.variable(lead_in + 4 * lanes)
@@ -69,10 +73,17 @@ class Scan(Routine):
                     for vector in shuffles.split(values, lanes):
                         magnitudes.set(magnitudes | _magnitudes(vector))
                         signs.set(signs | vector)
+                        if format.itemsize == 1:
+                            peaks.set(
+                                peaks.max((abs(vector) if format.is_signed else vector).view(U8))
+                            )
             start.set(stop)
             stop.set(stop + _CHUNK // format.itemsize)
             ored = (shuffles.reduce(x.get(), Value.__or__) for x in (magnitudes, signs))
             width.set(_width(*ored))
+            if format.itemsize == 1:
+                peak = shuffles.reduce(peaks.get(), Value.max).to(I64)
+                width.set((peak <= _FEW).select(width & NEGATIVE | peak.max(1), width))
             widest = width_of(Range.of_format(format))
             with f.when((width & BITS) >= 7 if format.itemsize == 1 else width.eq(widest)):
                 f.ret(widest | SETTLED)

@@ -110,7 +110,7 @@ class MeasureWidths(Routine):
 
         with f.when((buffer.itemsize > 1) | (nbytes <= MOST_BYTES)):
             job.tasks = job.threads = f.constant(1)
-            job.bits = f.constant(scan.LEAST_BITS)
+            job.bits = buffer.itemsize.eq(1).select(1, scan.LEAST_BITS)
             job.per_task = (worth > 0).select(_GLANCE, job.total)
             f.run_at(job.run_task, ScanPart, work=job, task=0, thread=0, is_first=1)
             with f.when((worth > 0) & (job.flags & scan.SETTLED).eq(0)):

@@ -1,0 +1,41 @@
+"""The tile for a few rows against panels that it unpacks in registers, as they stream past."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+from lowgemm.cpu.codegen import Function, Variable
+from lowgemm.cpu.isa.base import TileCall
+from lowgemm.cpu.methods.tile import Onward, Tile
+from lowgemm.cpu.operands.unpacking import PanelReader
+
+MOST_ROWS = 4  # up to here, a size class is one number of rows
+
+
+@dataclass(frozen=True)
+class UnpackingTile(Tile):
+    panel: PanelReader
+    height: int
+
+    def heights(self) -> range:
+        return range(self.height, self.height + 1)
+
+    def sum(
+        self, f: Function, t: TileCall, onward: Onward, height: int, accs: list[list[Variable]]
+    ) -> None:
+        dot, unit, width = self.dot, self.panel.storage.unit, len(accs[0])
+        # One row has too few sums to hide the dot's latency, so two sets take turns.
+        sets = [accs]
+        if height == 1 and unit > dot.group:
+            sets.append([[f.variable(dot.for_rows(dot.zero(f))) for _ in range(width)]])
+        for span in f.spans(t.depth, [unit], tail=unit):
+            places = ((f.constant(width), span.start, f.constant(v)) for v in range(width))
+            steps = zip(*(self.panel.load(f, t.panel, *place) for place in places), strict=True)
+            for n, columns in enumerate(steps):
+                k, is_sure = span.start + n * dot.group, span.count is None or not n
+                with nullcontext() if is_sure else f.when(k < t.depth):
+                    self.step(f, t, height, sets[n % len(sets)], k, columns)
+        for others in sets[1:]:
+            for acc, other in zip(accs[0], others[0], strict=True):
+                acc.set(acc + other)
