@@ -151,7 +151,7 @@ def test_everything_falls_back_to_vnni(cap, fault, reason):
         from lowgemm.cpu import isa
         from lowgemm.model.formats import I8
         x = np.ones((300, 300), np.int8)
-        print(isa.best(), isa.packer(I8)[0], lg.plan(x, lg.pack(x)).kernel.isa)
+        print(isa.best(), isa.packer(I8)[0], lg.plan(x * 99, lg.pack(x * 99)).kernel.isa)
         multiplies = ctypes.c_long.in_dll(ctypes.CDLL(None), "amx_multiplies")
         multiplies.value = 0
         assert (lg.matmul(x, x) == 300).all() and (lg.topk(x, x, 1)[0] == 300).all()

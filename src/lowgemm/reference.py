@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model import formats
-from lowgemm.model.formats import BITS, Array
+from lowgemm.model.formats import BITS, I64, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
 from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
@@ -32,9 +32,10 @@ def matmul(
     `previous` is what `out` held, for a `Blend`. To accumulate, count it into `bias`.
     """
     a, b, bias = np.asarray(a), np.asarray(b), np.asarray(0 if bias is None else bias)
-    if formats.of(a) == BITS:
+    types = [formats.find(x.dtype) or I64 for x in (a, b)]  # or Python's ints
+    if types[0] == BITS:
         return differing_bits(a.view(np.uint8), b.view(np.uint8).T)
-    default = formats.result_of(formats.of(a), formats.of(b))
+    default = formats.result_of(*types)
     if default.is_float:
         with np.errstate(all="ignore"):
             real = a.astype(np.float64) @ b.astype(np.float64) + bias.astype(np.float64)
@@ -42,7 +43,7 @@ def matmul(
                 return apply(output, np.asarray(real))
             real = _blend(output, real, previous) if isinstance(output, Blend) else real
             return np.asarray(real).astype(dtype or default.dtype)
-    a, b = (x.astype(np.int8) if formats.of(x).is_sub_byte else x for x in (a, b))
+    a, b = (x.astype(np.int8) if t.is_sub_byte else x for x, t in zip((a, b), types, strict=True))
     total = exact_sum(a, b, a_zero, b_zero, bias)
     if output is None:
         return _narrow(total, default.dtype if dtype is None else dtype, overflow)

@@ -31,7 +31,7 @@ def report() -> str:
     for each, refusal in isa.refusals().items():
         tiles = ", ".join(f"{dot.name} {dot.rows}x{dot.columns}" for dot in each.dots)
         rows[f"isa {each}"] = f"not used: {refusal}" if refusal else tiles
-    return "\n".join(f"{name:16}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:18}{value}" for name, value in rows.items())
 
 
 def run(arguments: argparse.Namespace) -> int:

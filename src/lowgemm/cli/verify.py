@@ -75,8 +75,9 @@ def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
                 a, b = (x >> 2 if catalog.gains_from_narrow_bytes() else x > 0 for x in (a, b))
             b = np.asfortranarray(b) if kernel.method == "dots" else b
             yield a, lg.pack(b) if kernel.method == "stream" else b, options
-        if kernel.method == "tiled":
-            yield from ((rows, lg.pack(np.asfortranarray(b)), options) for rows in (a, a[:3]))
+        if kernel.method == "tiled":  # three rows are too few for a scan
+            packed = lg.pack(np.asfortranarray(b))
+            yield from ((rows, packed, options) for rows in ([a] if narrow else [a, a[:3]]))
     if family == "int8":
         stage = lg.Requantize(rng.uniform(1e-5, 1e-4, n), zero=3)
         zeros = {"a_zero": 120, "b_zero": 0 if kernel.method == "winograd" else b[1]}

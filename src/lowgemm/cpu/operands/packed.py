@@ -31,7 +31,9 @@ _codes: dict[Any, int] = {x: next(_new_codes) for x in formats.OPERANDS}  # as i
 def code_of(format: Format, stored: Format | None = None) -> int:
     """The byte, never 0, that stands in native code for a format, or for panels of it."""
     key = (format, stored) if stored else format
-    return _codes.get(key) or _codes.setdefault(key, next(_new_codes))
+    code = _codes.get(key) or _codes.setdefault(key, next(_new_codes))
+    assert code < 256, "two formats would share a launch"
+    return code
 
 
 def aligned(nbytes: int, alignment: int = CACHE_LINE) -> Array:
