@@ -49,6 +49,27 @@ def test_ties_zero_vectors_threads_and_chunks(metric, q, monkeypatch):
         check(queries, corpus, 300, metric)
 
 
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2", "hamming", "jaccard"])
+def test_a_small_search_that_is_repeated_sees_new_values(metric):
+    rng = seeded(metric)
+    for (q, n, k), layout in itertools.product([(1, 100, 10), (5, 7, 9), (3, 900, 1)], LAYOUTS):
+        queries, corpus = (placed(values(rng, np.uint8, size, 21), layout) for size in (q, n))
+        check(queries, corpus, k, metric)
+        one = lg.topk(queries[0], corpus, k, metric=metric)
+        assert_array_equal(one[1], reference.topk(queries, corpus, k, metric)[1][0], strict=True)
+    assert any(key[-1] == metric for key in module._kept)
+
+
+@pytest.mark.parametrize(("order", "count"), [("big", 64), ("big", 61), ("little", 64)])
+def test_hamming_on_bits(order, count):
+    data = values(seeded(), np.uint8, 500, 8)
+    corpus = lg.Bits(data, 1, count=count, order=order)
+    plain = np.packbits(np.asarray(corpus), 1)
+    for queries in (plain[:3], corpus[:3]):
+        found = lg.topk(queries, corpus, 5, metric="hamming")
+        assert_array_equal(found, reference.topk(plain[:3], plain, 5, "hamming"))
+
+
 @every_metric
 def test_empty_inputs_and_one_query(metric):
     x = values(seeded(), np.int8, 5, 7)
@@ -87,6 +108,9 @@ def test_packed_bits(metric):
         queries, corpus = (placed(values(rng, np.uint8, size, depth)) for size in (q, n))
         queries[0] = corpus[-1] = 0
         check(queries, corpus, k, metric)
+    for depth, layout in itertools.product((4, 7, 8, 16, 32), LAYOUTS[:3]):  # hashes
+        corpus = placed(values(rng, np.uint8, 5003, depth), layout)
+        check(corpus[:1], corpus, 10, metric)
 
 
 @every_metric
@@ -110,7 +134,7 @@ def test_floats_and_scales_score_the_real_values(metric, k, symmetric):
 
 
 @pytest.mark.parametrize("metric", ["dot", "cosine", "hamming"])
-@pytest.mark.parametrize("share", [0, 0.001, 0.1, 0.9])
+@pytest.mark.parametrize("share", [0, 0.001, 0.03, 0.1, 0.9])
 def test_where(metric, share, monkeypatch):
     monkeypatch.setattr(module, "_CHUNK_ROWS", 301)
     rng = seeded(metric, share)

@@ -106,6 +106,18 @@ class Bits(Encoded, Operand, Frozen):
             return np.asarray(self).take(indices, axis)
         return np.asarray(self._view(data=self.data.take(indices, axis)))
 
+    def as_packbits(self) -> Array:
+        """Flags as `numpy.packbits` lays them out. They are copied only if they lie otherwise."""
+        if self.bits != 1 or sorted(self.values) != [0, 1]:
+            raise TypeError(f"only Bits of the values 0 and 1 are packed bits, got {self!r}")
+        is_usual = self.order == "big" and self.values[1] and not self._is_transposed
+        if is_usual and not (self._skipped or self.count % 8):
+            return self.data[..., : self.count // 8]
+        packed, step = np.empty((len(self), -(-self.shape[1] // 8)), np.uint8), 1 << 12
+        for first in range(0, len(self), step):
+            packed[first : first + step] = np.packbits(np.asarray(self[first : first + step]), 1)
+        return packed
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("Bits cannot be read without a copy")

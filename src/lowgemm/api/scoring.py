@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowgemm.api.matmul import matmul
-from lowgemm.cpu.operands.norms import squared_norms
+from lowgemm.cpu.binding.search import squared_norms
+from lowgemm.cpu.operands.packed import Panels
 from lowgemm.model import formats
 from lowgemm.model.epilogue import Operation
 from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.formats import BITS, F32, F64, Array
+from lowgemm.model.packed import Prepared
 
 METRICS = ("dot", "cosine", "l2", "hamming", "jaccard")
 ON_BITS = ("hamming", "jaccard")
@@ -28,6 +30,8 @@ class Rows(NamedTuple):
 
     def take(self, rows: slice | Array) -> Rows:
         def part(x: Any) -> Any:
+            if isinstance(x, Prepared):
+                return x.held.columns(rows) if isinstance(x.held, Panels) else x.held.T[rows]
             return x[rows] if isinstance(rows, slice) else x.take(rows, 0)
 
         return Rows(*(None if x is None else part(x) for x in self))
@@ -47,7 +51,7 @@ class Rows(NamedTuple):
             return np.asarray(matmul(values, np.zeros(values.shape[1], BITS.dtype)))
         if formats.of(values).is_float:
             return np.asarray(np.square(values, dtype=np.float64).sum(1))
-        squares = squared_norms(values)
+        squares = squared_norms(values, np.empty(len(values), np.int64))
         return (
             squares if zero is None else squares + zero * (zero * values.shape[1] - 2 * self.sums())
         )
@@ -100,11 +104,21 @@ class Scoring:
             }
         if self.is_real:
             return {"norm": squares * np.square(scale, dtype=np.float64)}
-        return {
-            "norm": squares.astype(np.int32)
-        }  # wrapping, as the sum does until it ends in range
+        return {"norm": squares.astype(np.int32)}  # wrapping, as the sum does until it fits
+
+    def refill(self, arrays: dict[str, Array], queries: Array, corpus: Array) -> None:
+        """Overwrite the terms among `arrays` with those of other integers of the same shapes."""
+        if self.metric == "l2":
+            squared_norms(queries, arrays["query_norm"])
+            squared_norms(corpus, arrays["corpus_norm"])
+        elif self.is_float:
+            terms = self.terms("query", Rows(queries)) | self.terms("corpus", Rows(corpus))
+            for name, values in terms.items():
+                arrays[name].reshape(-1)[:] = values
 
     def scores(self, ranks: Array) -> Array:
         if self.is_float:
             ranks = (ranks ^ ((ranks >> 31) & 0x7FFFFFFF)).view(np.float32)
-        return np.asarray(0 - ranks if self.metric in ("l2", "hamming") else ranks)
+        if self.metric not in ("l2", "hamming"):
+            return ranks
+        return 0 - ranks if self.is_float else -ranks  # a distance of 0 is not to be -0.0

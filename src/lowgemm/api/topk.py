@@ -13,39 +13,33 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.api.bits import Bits
-from lowgemm.api.matmul import matmul
+from lowgemm.api.candidates import Heaps, Lists, lists_are_quicker
 from lowgemm.api.multiply import run
 from lowgemm.api.packed import Packed
 from lowgemm.api.scoring import METRICS, ON_BITS, Rows, Scoring
 from lowgemm.cpu.binding import progress as bars
-from lowgemm.cpu.epilogue.top import HEADER
+from lowgemm.cpu.binding import search
 from lowgemm.cpu.runtime import pool
 from lowgemm.model import formats
 from lowgemm.model.arguments import as_array, count, one_of
-from lowgemm.model.call import Context
-from lowgemm.model.epilogue import STORE, Operation
-from lowgemm.model.formats import BITS, BOOL, I8, I32, I64, U8, Array
+from lowgemm.model.formats import BITS, BOOL, I8, U8, Array
 from lowgemm.model.labels import check_labels
 from lowgemm.model.quantized import Quantized, float32_range
 from lowgemm.model.ranges import Range
-from lowgemm.model.stages import Stage
 
 _MAX_ROWS = 2**32 - 1
 _CHUNK_ROWS = 1 << 18
 _CHUNK_BYTES = 16 << 20  # with norms, which then leave the chunk in cache for the product
 _COPY_BYTES = 2 << 20  # of a chunk that is gathered or unpacked
-_HEAP_BYTES = 128 << 20  # beyond one thread's; fewer threads run if k is that large
-_KEY_BYTES = 2 << 20  # of the candidates that are stored at once, if k allows
-_FEW_SCORES = 600
-_LISTING_OVERHEAD = 8000  # as candidates
-_WORST = np.iinfo(np.int64).min
-_HEAPING = Operation("top", ("threshold", "heap", "index"))
-_LISTING = (Operation("candidate", ("index", "first")), STORE)
+# A search is small up to these bytes of corpus for all its queries, and this many results. It then
+# runs on one thread, for up to about 30 us, and setting it up would take as long again.
+_SMALL_BYTES, _SMALL_RESULTS = 3 << 20, 1024
+_MAX_KEPT = 64
+# From under one row in this many, the rows that a filter keeps are gathered first. A packed row
+# shares each of its cache lines with 15 others.
+_SPARSE, _SPARSE_IF_PACKED = 3, 25
 
-
-@functools.cache
-def _context(threads: int | None) -> Context:
-    return Context({}, max_threads=threads)
+_kept: dict[Any, _SmallSearch] = {}  # by the shapes and types of the arguments
 
 
 @functools.cache
@@ -76,26 +70,32 @@ def topk(
         where: A bool for each row of the corpus. Only rows for which it holds are searched.
         progress: Show a progress bar.
     """
-    if metric == "dot" and where is None and _is_tiny(queries, corpus, k) and not progress:
-        scores = matmul(queries, corpus.T)  # type: ignore[arg-type, union-attr]
-        order = (~scores).argsort(kind="stable")[..., :k]
-        return ~np.sort(~scores)[..., :k], order
+    kind = None
+    if type(queries) is type(corpus) is np.ndarray and where is None and not progress:
+        kind = (queries.shape, queries.dtype, corpus.shape, corpus.dtype, k, metric)
+        if type(k) is int and type(metric) is str and (small := _kept.pop(kind, None)):
+            results = small(queries, corpus)
+            _kept[kind] = small  # it was out of reach of other threads while it ran
+            return results
     one_of("metric", metric, METRICS)
     asking, searched, is_vector = _sides(queries, corpus, metric)
-    total = searched.values.shape[isinstance(searched.values, Packed)]
+    is_whole = isinstance(searched.values, Packed)
+    total, asked = searched.values.shape[is_whole], len(asking.values)
     allowed = None if where is None else _filter(where, total)
     eligible = total if allowed is None else int(np.count_nonzero(allowed))
     k, scoring = min(count("k", k), eligible), Scoring(metric, asking, searched)
-    # A heap takes about k * (1 + ln(N / k)) insertions, each as costly as listing 40 candidates.
-    heaping = 40 * k * (1 + math.log(max(eligible, 1) / max(k, 1)))
-    lists = (heaping - eligible) * len(asking.values) > _LISTING_OVERHEAD
+    if kind and _SmallSearch.suits(scoring, asking, searched, k):
+        if len(_kept) >= _MAX_KEPT:
+            _kept.clear()
+        _kept[kind] = _SmallSearch(scoring, asking, searched, k, is_vector)
+
+    lists = lists_are_quicker(asked, eligible, k)
     lists |= scoring.floats_meet_zeros and metric == "l2"  # a stage has no room for heaps too
-    is_whole = isinstance(searched.values, Packed)
-    best = (_Lists if lists and not is_whole else _Heaps)(len(asking.values), k)
-    size = asking.values.size
+    best = Lists(asked, k) if lists and not is_whole else Heaps(asked, k, pool.get_limit())
+    size, most = asking.values.size, int(min(best.most_rows, _CHUNK_ROWS))
     with bars.bar(size * eligible) if progress else contextlib.nullcontext():
         done = 0
-        for first, index, chunk in _chunks(searched, allowed, metric, best.most_rows):
+        for first, index, chunk in _chunks(searched, allowed, metric, most):
             _search(best, scoring, asking, chunk, first, index)
             bars.reach(size * (done := done + len(index)))
 
@@ -108,72 +108,42 @@ def topk(
     return results
 
 
-def _is_tiny(queries: Any, corpus: Any, k: Any) -> bool:
-    """Whether sorting all scores takes less time than setting a search up."""
-    if not (type(queries) is type(corpus) is np.ndarray and type(k) is int and k >= 0):
-        return False
-    if not (queries.dtype.char in "bB?" and corpus.dtype.char in "bB?" and corpus.ndim == 2):
-        return False
-    depth = corpus.shape[1]
-    fits = 0 < queries.ndim <= 2 and 0 < queries.shape[-1] == depth < 1 << 15
-    return fits and queries.size * len(corpus) <= _FEW_SCORES * depth
+class _SmallSearch:
+    """All the set-up of a search of plain integers, for later ones of the same shapes and types."""
 
-
-class _Heaps:
-    """Keeps the best inside the kernel. `cpu/epilogue/top.py` describes the records and keys."""
-
-    def __init__(self, queries: int, k: int) -> None:
-        threads = min(pool.get_limit(), 1 + _HEAP_BYTES // max(8 * queries * k, 1))
-        self.k, self.context, self.most_rows = k, _context(threads), _CHUNK_ROWS
-        self.records = np.full((queries, HEADER + threads * k), _WORST)
-        self.records[:, 0] = k
-        heaps = self.records.ctypes.data + np.arange(queries)[:, None] * self.records.strides[0]
-        self.state: dict[str, Any] = {
-            "threshold": np.full((queries, 1), -(2**31), np.int32),
-            "heap": heaps,
+    def __init__(self, scoring: Scoring, asking: Rows, corpus: Rows, k: int, is_vector: bool):
+        self.scoring, self.heaps = scoring, Heaps(len(asking.values), k, threads=1)
+        self.shape = (k,) if is_vector else (len(asking.values), k)
+        self.bits = BITS.dtype if scoring.metric in ON_BITS else None
+        terms = scoring.terms("corpus", corpus) | {
+            "index": np.arange(len(corpus.values), dtype="i4")
         }
+        arrays = {name: x.copy() for name, x in (scoring.query_terms | terms).items()}
+        self.stage = self.heaps.stage(scoring.operations, 0, arrays)
 
-    def stage(self, operations: list[Operation], first: int, arrays: dict[str, Any]) -> Stage:
-        self.records[:, 1] = first
-        return Stage([*operations, _HEAPING], I32, **arrays | self.state)
-
-    def add(self, result: Any) -> None:
-        pass
-
-    def keys(self) -> Array:
-        return self.records[:, HEADER:]
-
-
-class _Lists:
-    """For a k that is much of the corpus: it stores a chunk's candidates, and partitions them."""
-
-    def __init__(self, queries: int, k: int) -> None:
-        self.k, self.context, self.best = (
-            k,
-            _context(None),
-            np.empty((queries, 0 if queries else k), np.int64),
+    @staticmethod
+    def suits(scoring: Scoring, asking: Rows, corpus: Rows, k: int) -> bool:
+        asked, depth = asking.values.shape
+        is_small = (
+            0 < asked * corpus.values.size <= _SMALL_BYTES and 0 < asked * k <= _SMALL_RESULTS
         )
-        self.most_rows = min(max(_KEY_BYTES // 8 // max(queries, 1), 2 * k), _CHUNK_ROWS)
+        is_small &= len(corpus.values) <= _CHUNK_ROWS
+        return is_small and not scoring.is_real and depth < 1 << 13  # so no values can overflow
 
-    def stage(self, operations: list[Operation], first: int, arrays: dict[str, Any]) -> Stage:
-        return Stage([*operations, *_LISTING], I64, first=np.array(first), **arrays)
-
-    def add(self, result: Array) -> None:
-        found = _greatest(result, self.k)
-        self.best = _greatest(np.hstack([self.best, found]), self.k) if self.best.size else found
-
-    def keys(self) -> Array:
-        return self.best
-
-
-def _greatest(keys: Array, k: int) -> Array:
-    if keys.shape[1] > k:
-        keys.partition(-k)
-    return keys[:, -k:]
+    def __call__(self, queries: Array, corpus: Array) -> tuple[Array, Array]:
+        heaps, stage = self.heaps, self.stage
+        queries = queries if queries.ndim > 1 else queries[None]
+        if self.bits is not None:
+            queries, corpus = queries.view(self.bits), corpus.view(self.bits)
+        self.scoring.refill(stage.parameters, queries, corpus)
+        run(heaps.context, queries, corpus.T, None, 0, 0, None, stage, None, "wrap", False, None)
+        ranks, indices = np.empty(self.shape, np.int32), np.empty(self.shape, np.int64)
+        search.drainer()(heaps.records, heaps.thresholds, ranks, indices)
+        return self.scoring.scores(ranks), indices
 
 
 def _search(
-    best: _Heaps | _Lists, scoring: Scoring, asking: Rows, chunk: Rows, first: int, index: Array
+    best: Heaps | Lists, scoring: Scoring, asking: Rows, chunk: Rows, first: int, index: Array
 ) -> None:
     if not (best.k and len(asking.values) and len(index)):
         return
@@ -193,26 +163,28 @@ def _chunks(
 ) -> Iterator[tuple[int, Array, Rows]]:
     """The number of a first row; each row's after it, or -1 if it is left out; and those rows."""
     values = corpus.values
-    if isinstance(values, Packed):
+    packed = isinstance(values, Packed)
+    total, depth = values.shape[:: -1 if packed else 1]
+    sparse = _SPARSE_IF_PACKED if packed else _SPARSE
+    gathers = allowed is not None and sparse * np.count_nonzero(allowed) < total
+    if packed and not gathers:
         index = np.arange(values.shape[1], dtype=np.int32)
         yield 0, index if allowed is None else np.where(allowed, index, np.int32(-1)), corpus
         return
-    total, depth = values.shape
-    gathers = allowed is not None and 3 * np.count_nonzero(allowed) < total
     if gathers or isinstance(values, Bits) or metric not in ("dot", "hamming"):
         nbytes = _COPY_BYTES if gathers or isinstance(values, Bits) else _CHUNK_BYTES
         most = min(max(nbytes // max(depth, 1), 256), most)
     step = 1 << 24 if gathers else most
     for first in range(0, total, step):
         rows = slice(first, min(first + step, total))
-        part, index = corpus.take(rows), _row_numbers(_CHUNK_ROWS)[: rows.stop - first]
         if allowed is not None and gathers:
             kept = np.flatnonzero(allowed[rows]).astype(np.int32)
             for index in (kept[start : start + most] for start in range(0, len(kept), most)):
-                yield first, index, _unpacked(part.take(index))
+                yield first, index, _unpacked(corpus.take(index.astype(np.int64) + first))
         else:
+            index = _row_numbers(_CHUNK_ROWS)[: rows.stop - first]
             marked = index if allowed is None else np.where(allowed[rows], index, np.int32(-1))
-            yield first, marked, _unpacked(part)
+            yield first, marked, _unpacked(corpus.take(rows))
 
 
 def _unpacked(rows: Rows) -> Rows:
@@ -233,6 +205,10 @@ def _sides(queries: Any, corpus: Any, metric: str) -> tuple[Rows, Rows, bool]:
     """The queries, the corpus, and whether the former are one vector."""
     packed = isinstance(corpus, Packed)
     check_labels("K", queries=(queries, -1), corpus=(corpus, 0 if packed else -1))
+    if metric in ON_BITS and isinstance(corpus, Bits) and corpus.ndim == 2:
+        corpus = corpus.as_packbits()
+    if metric in ON_BITS and isinstance(queries, Bits):
+        queries = np.packbits(np.asarray(queries), -1)
     asking, searched = _rows("queries", queries), _rows("corpus", corpus)
     asked, shape = asking.values.shape, searched.values.shape[:: -1 if packed else 1]
     if packed and shape[-1:] != asked[-1:]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowgemm.cpu.binding import progress
 from lowgemm.dispatch.planning import is_huge
-from lowgemm.dispatch.true_sums import empty_operands
+from lowgemm.dispatch.true_sums import finishing
 from lowgemm.model import formats
 from lowgemm.model.call import Call
 from lowgemm.model.encoded import Encoded
@@ -52,11 +52,7 @@ def multiply(call: Call, run: Callable[[Call], Any]) -> Any:
         total += np.asarray(call.bias).astype(total.dtype)
     if call.out is None and not call.output and format == call.result:
         return total[()]
-    empty = empty_operands(call).dtype
-    shapes = (*a.shape[:-1], 0), (*b.shape[:-2], 0, n) if b.ndim > 1 else (0,)
-    a, b = (np.empty(shape, empty) for shape in shapes)
-    ending = call._replace(a=a, b=b, a_zero=0, b_zero=0, bias=total)
-    return run(ending._replace(dtype=call.result, kernel=None))
+    return run(finishing(call, total, lambda shape, format: np.empty(shape, format.dtype)))
 
 
 def _sums(call: Call) -> Format | None:

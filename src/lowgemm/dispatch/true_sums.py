@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from lowgemm.model import overflow
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call
 from lowgemm.model.formats import I8, I64, Array, DType, Format
-from lowgemm.model.geometry import batch_shape, result_shape
+from lowgemm.model.geometry import Shape, batch_shape, result_shape
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range, Ranges
 from lowgemm.selection.rule import BUILT_IN
@@ -23,6 +24,15 @@ Product = Callable[[Array, Array], Array]
 def empty_operands(call: Call) -> Format:
     """The format of a product with no depth that treats its bias as this call treats its sums."""
     return call.sums if call.is_float or (call.output and call.sums == I64) else I8
+
+
+def finishing(call: Call, sums: Any, empty: Callable[[Shape, Format], Any]) -> Call:
+    """The product with no depth that takes finished sums through the call's stage and `out`."""
+    a, b, format = call.a.shape, call.b.shape, empty_operands(call)
+    shapes = (*a[:-1], 0), (*b[:-2], 0, b[-1]) if len(b) > 1 else (0,)
+    left, right = (empty(shape, format) for shape in shapes)
+    ending = call._replace(a=left, b=right, a_zero=0, b_zero=0, bias=sums)
+    return ending._replace(dtype=call.result, kernel=BUILT_IN)
 
 
 class TrueSums(NamedTuple):
@@ -41,11 +51,8 @@ class TrueSums(NamedTuple):
         total = self.form(call, ranges)
         if fits:
             overflow.check(self._range(total), call)
-        a_shape, b_shape, format = call.a.shape, call.b.shape, empty_operands(call)
-        shapes = (*a_shape[:-1], 0), (*b_shape[:-2], 0, b_shape[-1]) if len(b_shape) > 1 else (0,)
-        a, b = (self.backend.empty(call.a, shape, format) for shape in shapes)
-        options = {"dtype": call.result, "overflow": "wrap", "kernel": BUILT_IN}
-        return self.run(Call(a, b, call.out, bias=total, output=call.output, **options))
+        ending = finishing(call, total, functools.partial(self.backend.empty, call.a))
+        return self.run(ending._replace(overflow="wrap", accumulate=False))
 
     def _range(self, array: Any) -> Range:
         if isinstance(array, PackedMatrix):

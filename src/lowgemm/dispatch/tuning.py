@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 
 from lowgemm.cpu.codegen import cache
+from lowgemm.dispatch.planning import is_built_in
 from lowgemm.model.backend import Backend
-from lowgemm.model.kernel import Attribute
 from lowgemm.model.problem import Problem
 from lowgemm.selection.rule import Candidate
 
@@ -27,11 +27,7 @@ def timed(
     qualified = [candidate for candidate in candidates if candidate.reason is None]
     least = min((c.cost for c in qualified if c.cost), default=math.inf)
     # A user's kernel may have no estimate, which is a reason to measure it.
-    rivals = [
-        c
-        for c in qualified
-        if c.cost <= _HOPELESS * least or Attribute.BUILT_IN not in c.kernel.attributes
-    ]
+    rivals = [c for c in qualified if c.cost <= _HOPELESS * least or not is_built_in(c.kernel)]
     names = [candidate.name for candidate in rivals]
     machine, clock = backend.stopwatch(problem)
     description = repr(("times", machine, problem.rounded(), names))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import Structure, c_char_p, c_int, c_int64, c_uint8, c_void_p, py_object
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy._core._multiarray_umath as numpy_core
 
-from lowgemm.cpu.codegen import POINTER, Function, Ref, Routine, Value, compiler
+from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Value, compiler
 from lowgemm.cpu.runtime import system
 from lowgemm.model.formats import I32
 
@@ -146,6 +147,21 @@ def builtin(name: bytes, routine: Routine) -> Any:
     definition.code = compiler.address(routine)
     new = system.function("PyCFunction_NewEx", py_object, c_void_p, c_void_p, c_void_p)
     return new(ctypes.addressof(definition), None, None)
+
+
+class ArrayFunction(Routine):
+    """For `builtin`. Its `body` takes arrays, which are not checked, and it returns None."""
+
+    returns = POINTER
+    body: ClassVar[Callable[..., None]]
+
+    def imports(self) -> dict[str, int]:
+        return identities(none=None) | addresses(["Py_IncRef"])
+
+    def emit(self, f: Function, _self: Address, given: Address, _count: Value) -> None:
+        places = range(len(inspect.signature(self.body).parameters) - 1)
+        self.body(f, *(Ref(f, f.load(given + 8 * i, POINTER), NdArray) for i in places))
+        f.ret(incref(f, f.symbol("none")))
 
 
 def null(f: Function) -> Value:

@@ -17,6 +17,7 @@ from lowgemm.model.epilogue import Operation
 from lowgemm.model.formats import I32, I64
 
 HEADER = 2  # the int64 fields before a record's heaps
+NO_RANK, NO_KEY = -(2**31), -(2**63)
 
 
 def _ranks(x: Value) -> Value:
@@ -33,7 +34,7 @@ def _key(rank: Value, index: Value) -> Value:
 
 def candidate(at: Site, x: Value, operation: Operation) -> Value:
     index, first = (each.to(I64).splat(x.lanes) for each in at.operands(operation))
-    return (index < 0).select(-(2**63), _key(_ranks(x), index + first))
+    return (index < 0).select(NO_KEY, _key(_ranks(x), index + first))
 
 
 def top(at: Site, x: Value, operation: Operation) -> Value:
@@ -53,6 +54,17 @@ def top(at: Site, x: Value, operation: Operation) -> Value:
                     _replace_least(f, heap, k, key)
                     f.store(bound, (f.load(heap) >> 32).to(I32).max(f.load(bound, I32)))
     return x
+
+
+def drain(f: Function, record: Value, ranks: Value, indices: Value) -> None:
+    """Write a record's first heap out, best first, and leave it empty."""
+    k, heap = f.load(record), record + HEADER * 8
+    with f.loop(0, k) as taken:
+        last, least = k - 1 - taken, f.load(heap)
+        f.store(ranks + last * I32.itemsize, (least >> 32).to(I32))
+        f.store(indices + last * I64.itemsize, ~least & 0xFFFFFFFF)
+        _replace_least(f, heap, last, f.load(heap + last * 8))
+        f.store(heap + last * 8, f.constant(NO_KEY))
 
 
 def _replace_least(f: Function, heap: Value, k: Value, candidate: Value) -> None:

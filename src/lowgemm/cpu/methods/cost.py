@@ -16,7 +16,7 @@ from lowgemm.cpu.codegen import Target
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.methods.schedule import ceil_div
 from lowgemm.cpu.operands.packing import Order
-from lowgemm.model.formats import Format
+from lowgemm.model.formats import BITS, Format
 from lowgemm.model.geometry import Layout, Slot, Step
 from lowgemm.model.problem import Problem
 
@@ -99,6 +99,12 @@ def pack_lines(target: Target, dot: Dot, layout: Layout, lines: int, depth: int)
     return _cheapest(target, dot, layout, lines, depth, arranging)
 
 
+def short_groups(dot: Dot, layout: Layout, lines: int, depth: int) -> int:
+    """For `PackPanels`. Many short rows of bits are hashes, which fill their size class."""
+    groups, is_hash = depth // dot.group, layout.format == BITS and layout.across == Step.UNIT
+    return groups if is_hash and lines >= 64 and groups in (1, 2, 4, 8) else 0
+
+
 def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int) -> Packing:
     vectors, groups = ceil_div(lines, dot.lanes), ceil_div(depth, dot.group)
 
@@ -106,6 +112,8 @@ def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int
         if across:
             each = COSTS.panels_across_single if dot.group == 1 else COSTS.panels_across_group
             return COSTS.panels_across + vectors * groups * each
+        if short := short_groups(dot, layout, lines, depth):
+            return COSTS.panels_along + vectors * short * short.bit_length() / 2  # as counted
         each = COSTS.panels_along_lane * dot.lanes + COSTS.panels_along_block * ceil_div(groups, 4)
         return COSTS.panels_along + vectors * each
 

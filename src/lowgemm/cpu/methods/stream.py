@@ -77,7 +77,7 @@ class StreamDriver(Driver):
 
     def _multiply_tile(self, f: Function, task: Task, b: Value, patch: Patch) -> None:
         dot, column, group = self.dot, task.block.column + patch.column, task.job.group
-        panel = b + panels.offset(dot, task.job.n) + column * panels.column_bytes(dot, task.k, 1)
+        panel = b + panels.offset(dot, task.job.n) + column * round_up(task.k, dot.group)
         call = TileCall(
             *(patch.rows, patch.columns, task.k),
             a=task.packed_a + patch.row * task.line_stride,

@@ -119,6 +119,11 @@ class Tiled(CpuKernel):
     def _packing_b(self, problem: Problem) -> cost.Packing:
         return cost.pack_panels(self.target, self.dot, problem.b.transposed(), problem.n, problem.k)
 
+    def _short_groups(self, problem: Problem) -> int:
+        if problem.packed or self._packing_b(problem).order.gathers:
+            return 0
+        return cost.short_groups(self.dot, problem.b.transposed(), problem.n, problem.k)
+
     def repeated_cycles(self, problem: Problem) -> float:
         one_panel = problem.n <= self.dot.columns and not problem.packed
         return self._packing_b(problem).cycles * one_panel
@@ -160,6 +165,8 @@ class Tiled(CpuKernel):
         dot, b = self.dot, self.readers(problem)[1]
         stored = b.result if self.copies_b(problem) else panels.storage_for(problem).format
         room = host.caches().l2 // 2 // stored.itemsize
+        if problem.m <= dot.rows and self._short_groups(problem):  # it is read back only once
+            room = host.caches().l1 // 3
         across = 4  # panels
         if not self.copies_b(problem) and problem.m <= 2 * dot.rows:
             across = 1  # nothing is reused, so they pass whole, as they are stored
@@ -258,7 +265,8 @@ class Tiled(CpuKernel):
                 expand = ExpandPanel(target, reader)
         else:
             summing = bool(a.offset or problem.a_zero)
-            pack_b = PackPanels(target, dot, b, self._packing_b(problem).order, summing)
+            order = self._packing_b(problem).order
+            pack_b = PackPanels(target, dot, b, order, summing, self._short_groups(problem))
         # Where the tile converts A itself, the rare copy of A must leave it unconverted.
         to_band = Reader.plain(I8 if a.is_encoded else a.stored) if in_place else a
         pack_a = self.source(problem, dot.by_lane).packer(to_band, self._packing_a(problem).order)

@@ -142,7 +142,7 @@ class TiledDriver(Driver):
         if self.pack_b is None:
             stored = self.stored_block(task, item, slab)
             return self._expanded(task, source, stored) if self.expand else stored
-        column_bytes = panels.column_bytes(dot, slab.depth, size)
+        column_bytes = slab.depth.round_up(dot.group) * size
         with task.unless_just_packed(source, start):
             stride = column_bytes * dot.columns
             task.pack(self.pack_b, source, task.packed_b, stride, task.column_sums, slab)

@@ -29,13 +29,22 @@ class UnpackingTile(Tile):
         sets = [accs]
         if height == 1 and unit > dot.group:
             sets.append([[f.variable(dot.for_rows(dot.zero(f))) for _ in range(width)]])
+        # One row multiplies the codes as they are, and their offset once for all of its vectors.
+        low = self.panel.offset if height == 1 else 0
+        if low:
+            sets = [[[*row, f.variable(dot.for_rows(dot.zero(f)))]] for [row] in sets]
+        offsets = [f.constant(low, self.panel.result, dot.elements)] * bool(low)
         for span in f.spans(t.depth, [unit], tail=unit):
             places = ((f.constant(width), span.start, f.constant(v)) for v in range(width))
-            steps = zip(*(self.panel.load(f, t.panel, *place) for place in places), strict=True)
+            steps = zip(
+                *(self.panel.load(f, t.panel, *place, less=low) for place in places), strict=True
+            )
             for n, columns in enumerate(steps):
                 k, is_sure = span.start + n * dot.group, span.count is None or not n
                 with nullcontext() if is_sure else f.when(k < t.depth):
-                    self.step(f, t, height, sets[n % len(sets)], k, columns)
+                    self.step(f, t, height, sets[n % len(sets)], k, [*columns, *offsets])
         for others in sets[1:]:
-            for acc, other in zip(accs[0], others[0], strict=True):
+            for acc, other in zip(sets[0][0], others[0], strict=True):
                 acc.set(acc + other)
+        for acc in accs[0] if low else ():
+            acc.set(acc + sets[0][0][-1])

@@ -113,6 +113,18 @@ class Panels(PackedMatrix):
                     part[...] = matrix[:depth, : part.shape[1]]
         return plain
 
+    def columns(self, numbers: Any) -> Array:
+        """Those columns of one matrix of bytes, as rows."""
+        (depth, columns), storage = self.shape, self.storage
+        lines = np.empty((len(numbers), -(-depth // storage.unit)), f"V{storage.dot.group}")
+        for first, run in _runs(storage, self.data, depth, columns):
+            panel, line = np.divmod(numbers - first, run.shape[2])
+            inside = (panel >= 0) & (panel < len(run))
+            lines[inside] = run.view(lines.dtype)[panel[inside], :, line[inside], 0]
+        groups = lines.view(np.uint8).reshape(*lines.shape, storage.dot.group)
+        groups = _unstack(groups, storage.format, axis=1) if storage.stacked > 1 else groups
+        return np.asarray(groups.reshape(len(numbers), -1)[:, :depth].view(self.dtype))
+
 
 def _allocate(storage: Storage, batch: list[int], depth: int, columns: int) -> Array:
     nbytes = storage.matrix_bytes(depth, columns)
@@ -140,6 +152,6 @@ def _stack(groups: Array, stacked: Array, format: Format) -> None:
     stacked[...] = stack_codes(codes.view(np.uint8), format.bits, axis=1)
 
 
-def _unstack(panel: Array, format: Format) -> Array:
-    codes = unstack_codes(panel, format.bits, axis=0)
+def _unstack(panel: Array, format: Format, axis: int = 0) -> Array:
+    codes = unstack_codes(panel, format.bits, axis)
     return np.asarray(codes.view(np.int8) + np.int8(Range.of_format(format).low))

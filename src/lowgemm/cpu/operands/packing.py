@@ -13,6 +13,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import Address, Function, Routine, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.reader import Reader
+from lowgemm.model.formats import integer
 from lowgemm.model.geometry import Layout, Step
 
 
@@ -93,6 +94,8 @@ class PackPanels(Pack):
     The last panel is only as many vectors wide as it needs to be.
     """
 
+    short_groups: int = 0  # lines of exactly this many groups, end to end, take a quicker way
+
     def copy(self, f: Function, source: Lines, destination: Destination) -> None:
         to, stride, sums, *_ = destination
         dot, size = self.dot, self.reader.result.itemsize
@@ -127,7 +130,18 @@ class PackPanels(Pack):
                         add_to_sums(lines.start + v * dot.lanes, list(column))
             return
 
-        with f.loop(0, source.lines, dot.lanes) as first:
+        done = f.constant(0)
+        if depth_if_short := self.short_groups * dot.group:
+            is_short = source.depth.eq(depth_if_short)
+            is_short &= source.line_stride.eq(depth_if_short * self.reader.stored.itemsize)
+            done = is_short.select(source.lines - source.lines % dot.lanes, 0)
+            with f.loop(0, done, dot.lanes) as first:
+                vectors = self._short_lines(f, source.origin + first * source.line_stride)
+                for group, vector in enumerate(vectors):
+                    put(first, f.constant(0), group, vector)
+                add_to_sums(first, vectors)
+
+        with f.loop(done, source.lines, dot.lanes) as first:
             for depth in f.spans(source.depth, [dot.elements], min(dot.lanes, 4) * dot.group):
                 numbers = ((first + i).min(source.lines - 1) for i in range(dot.lanes))
                 pieces = [self.along_line(f, source, i, depth) for i in numbers]
@@ -139,6 +153,20 @@ class PackPanels(Pack):
                         with f.when(depth.count > group * dot.group):
                             put(first, depth.start, group, vector)
                 add_to_sums(first, vectors)
+
+    def _short_lines(self, f: Function, address: Value) -> list[Value]:
+        """Each group of a vector's worth of lines, by dealing out odd and even groups in rounds."""
+        dot, result = self.dot, self.reader.result
+        step, word = (
+            dot.elements * self.reader.stored.itemsize,
+            integer(dot.group * result.itemsize),
+        )
+        addresses = (address + i * step for i in range(self.short_groups))
+        vectors = [self.reader.load(f, x, dot.elements).view(word) for x in addresses]
+        for _ in range(self.short_groups.bit_length() - 1):
+            pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+            vectors = [x.shuffle(range(i, 2 * dot.lanes, 2), y) for i in (0, 1) for x, y in pairs]
+        return [x.view(result) for x in vectors]
 
 
 @dataclass(frozen=True)

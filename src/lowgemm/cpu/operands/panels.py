@@ -33,10 +33,6 @@ def offset(dot: Dot, columns: Size) -> Size:
     return round_up(round_up(columns, dot.lanes) * dot.line_sums.itemsize, CACHE_LINE)
 
 
-def column_bytes(dot: Dot, depth: Size, itemsize: int) -> Size:
-    return round_up(depth, dot.group) * itemsize
-
-
 class Storage(NamedTuple):
     """The dot that panels were laid out for, and the format of their elements.
 

@@ -8,6 +8,7 @@ from lowgemm.cpu.codegen import Address, Function, Routine, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.panels import Storage
 from lowgemm.model.formats import U8, Format, integer
+from lowgemm.model.ranges import Range
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,23 @@ class PanelReader:
     dot: Dot
     result: Format
 
-    def load(self, f: Function, panel: Value, vectors: Value, k: Value, v: Value) -> list[Value]:
+    @property
+    def offset(self) -> int:
+        """What is added to each stored code, if an integer dot could add it instead."""
+        is_coded = self.storage.format.is_sub_byte and not self.result.is_float
+        return Range.of_format(self.storage.format).low if is_coded else 0
+
+    def load(
+        self, f: Function, panel: Value, vectors: Value, k: Value, v: Value, less: int = 0
+    ) -> list[Value]:
         """The dot's factors for `storage.unit` of K, in vector v of a panel that has `vectors`."""
         (source, format), storage = self.storage, self.storage
         address = panel + (k // storage.unit * vectors + v) * (source.elements * format.itemsize)
         stored = [f.load(address, U8 if format.is_sub_byte else format, source.elements)]
         if format.is_sub_byte:
-            stored = [storage.decode(stored[0], n * format.bits) for n in range(storage.stacked)]
+            stored = [
+                storage.decode(stored[0], n * format.bits) - less for n in range(storage.stacked)
+            ]
         return [f.convert(part, self.result) for x in stored for part in self._regrouped(x)]
 
     def _regrouped(self, stored: Value) -> list[Value]:
