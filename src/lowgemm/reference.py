@@ -13,6 +13,7 @@ from lowgemm.model.formats import BITS, I64, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
 from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
+from lowgemm.model.windows import Convolution
 
 
 def matmul(
@@ -48,6 +49,53 @@ def matmul(
     if output is None:
         return _narrow(total, default.dtype if dtype is None else dtype, overflow)
     return apply(output, _narrow(total, default.dtype, overflow), previous)
+
+
+def conv2d(
+    x: npt.ArrayLike,
+    w: npt.ArrayLike,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    x_zero: npt.ArrayLike = 0,
+    w_zero: npt.ArrayLike = 0,
+    bias: npt.ArrayLike | None = None,
+    **options: Any,
+) -> Array:
+    """What `lowgemm.conv2d` must return, up to the rounding of float sums."""
+    x, w = np.asarray(x), np.asarray(w)
+    sizes = Convolution.of(x.shape, w.shape, stride, padding, dilation, groups)
+    is_float = formats.result_of(formats.of(x), formats.of(w)).is_float
+    is_narrow = (
+        max(x.itemsize, w.itemsize) <= 2
+        and np.abs([*np.ravel(x_zero), *np.ravel(w_zero)]).max() < 2**20
+    )
+    exact: Any = np.float64 if is_float else np.int64 if is_narrow else object
+    image = np.zeros((len(x), *sizes.padded, x.shape[3]), exact)
+    (top, _), (left, _) = sizes.padding
+    image[:, top : top + x.shape[1], left : left + x.shape[2]] = x.astype(exact) - np.asarray(
+        x_zero, exact
+    )
+    filters = w.astype(exact) - np.asarray(w_zero, exact).reshape(-1, 1, 1, 1)
+
+    total = np.zeros((*sizes.pixels, groups, len(w) // groups), exact)
+    for i, j in np.ndindex(w.shape[1:3]):
+        taps = image[
+            :, i * sizes.dilation[0] :: sizes.stride[0], j * sizes.dilation[1] :: sizes.stride[1]
+        ]
+        rows = taps[:, : sizes.pixels[1], : sizes.pixels[2]].reshape(
+            *sizes.pixels, groups, 1, w.shape[3]
+        )
+        columns = filters[:, i, j].reshape(groups, len(w) // groups, w.shape[3]).mT
+        with np.errstate(all="ignore"):
+            total += (rows @ columns)[..., 0, :]
+    total = total.reshape(*sizes.pixels, len(w)) + np.asarray(0 if bias is None else bias).astype(
+        exact
+    )
+    nothing = np.empty((*sizes.pixels, 0), x.dtype), np.empty((0, len(w)), w.dtype)
+    return matmul(*nothing, bias=total, **options)
 
 
 def exact_sum(*arguments: npt.ArrayLike) -> Array:

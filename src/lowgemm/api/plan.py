@@ -75,6 +75,48 @@ class Plan:
         return f"<Plan {self.kernel} for {self.problem}>"
 
 
+class BoundPlan(Plan):
+    """The plan of a function that is not `matmul`. It takes that function's arrays, and `out`."""
+
+    __module__ = "lowgemm"
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: dict[str, Any],
+        problem: Problem,
+        candidates: tuple[Candidate, ...],
+    ) -> None:
+        super().__init__(Call(None, None, kernel=options.get("kernel")), problem, candidates)
+        kernel = Preferred(self.kernel, options.get("kernel"))
+        self._function = functools.partial(function, **options | {"kernel": kernel})
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Any],
+        arrays: tuple[Any, ...],
+        options: dict[str, Any],
+        problem: Problem,
+        candidates: tuple[Candidate, ...],
+        tune: bool,
+    ) -> BoundPlan:
+        def runner(candidate: Candidate) -> Callable[[], object]:
+            trial = options | {"out": _copy(options.get("out")), "kernel": candidate.kernel}
+            return functools.partial(function, *arrays, **trial)
+
+        if tune:
+            candidates = tuning.timed(backends.of(), candidates, problem, runner)
+        return cls(function, options, problem, candidates)
+
+    def __call__(self, *arrays: Any, **out: Any) -> Any:
+        return self._function(*arrays, **out)
+
+
+def _copy(out: Any) -> Any:
+    return out.clone() if hasattr(out, "clone") else copy.deepcopy(out)
+
+
 def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: Any) -> Plan:
     """Choose the kernel that `matmul(a, b, **options)` would run. Printing the plan says why.
 
@@ -98,7 +140,6 @@ def plan(a: npt.ArrayLike, b: npt.ArrayLike, *, tune: bool = False, **options: A
 def _runner(call: Call, problem: Problem) -> Callable[[Candidate], Callable[[], object]]:
     # Tensors stay as they are, since only they can have every type.
     arrays = {n: as_array(n, x) for n in "ab" if isinstance(x := getattr(call, n), list | tuple)}
-    out = call.out.clone() if hasattr(call.out, "clone") else copy.deepcopy(call.out)
-    trial = call._replace(**arrays, out=out, overflow="wrap")
+    trial = call._replace(**arrays, out=_copy(call.out), overflow="wrap")
     operands = trial[: 2 if call.source == STRIDED else 1]
     return lambda candidate: functools.partial(Plan(trial, problem, (candidate,)), *operands)

@@ -1,6 +1,8 @@
 """The names of `lowgemm` that need the kernel generator, and so are loaded at their first use."""
 
 from lowgemm.api.bits import Bits
+from lowgemm.api.convolution import conv2d, plan_conv2d
+from lowgemm.api.filters import Filters, pack_filters
 from lowgemm.api.linear import Linear
 from lowgemm.api.matmul import matmul
 from lowgemm.api.packed import Packed, pack
@@ -12,14 +14,18 @@ from lowgemm.dispatch.registry import kernels, register, unregister
 
 __all__ = [
     "Bits",
+    "Filters",
     "Linear",
     "Packed",
     "Plan",
+    "conv2d",
     "get_num_threads",
     "kernels",
     "matmul",
     "pack",
+    "pack_filters",
     "plan",
+    "plan_conv2d",
     "quantize",
     "register",
     "release",

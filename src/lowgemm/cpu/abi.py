@@ -39,6 +39,35 @@ class Buffer(Structure):
         ("code", c_int64),  # of its format; 0 for an empty slot
         ("width", c_int64),  # of its integers, unless it is of the kind `ARRAY`: see `scan.py`
         ("group", c_int64),  # of a packed matrix with scales
+        ("part_stride", c_int64),  # of packed filters, from one group to the next
+    )
+
+
+class WindowSizes(Structure):
+    """A `Convolution`. Pairs are for down and across."""
+
+    _fields_ = (
+        ("image", c_int64 * 4),
+        *((name, c_int64 * 2) for name in ("window", "stride", "dilation", "before")),
+        ("channels", c_int64),  # of a window
+        ("sharing", c_int64),  # how far apart the nearest windows are that share columns
+        *_integers("parts", "interleaved"),
+        ("shape", c_int64 * 4),  # of the matrix of windows, and its strides in elements
+        ("strides", c_int64 * 4),
+        ("nothing", c_int64),  # always 0
+    )
+
+
+class Image(Structure):
+    """What the source of a convolution's rows reads. Its channels are contiguous."""
+
+    _fields_ = (
+        ("sizes", WindowSizes),
+        ("data", c_void_p),
+        ("strides", c_int64 * 4),
+        ("end", c_int64),  # the address after its last byte
+        ("zeros", c_void_p),  # an int64 for each image, which its padding holds
+        ("zeros_stride", c_int64),
     )
 
 

@@ -27,6 +27,7 @@ from lowgemm.model.kernel import Kernel
 from lowgemm.model.packed import PackedMatrix, Prepared
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import Range, distinct
+from lowgemm.model.windows import Windows
 
 _LARGE = 96  # rows, columns and depth from which a scan of bytes costs under a tenth of the product
 _FEW_COLUMNS = 8  # panels of these would be mostly padding, so kernels read a plain copy
@@ -59,7 +60,15 @@ class Cpu(Backend):
             for name, x in zip(Call._fields, arrays, strict=False):
                 if isinstance(x, np.ndarray) and np.may_share_memory(context.workspace, x):
                     raise ValueError(f"workspace overlaps {name}")
-        return Call(*map(_admitted, arrays), *given[Slot.PARAMETERS :]), context
+        return Call(*map(self.admitted, arrays), *given[Slot.PARAMETERS :]), context
+
+    def admitted(self, array: Any) -> Any:
+        """An array of a format that NumPy lacks, with the one `dtype` that the entry knows."""
+        format = formats.find(array.dtype) if isinstance(array, np.ndarray) else None
+        if format is None or format.in_numpy:
+            return array
+        arguments.admit(format.dtype)
+        return array.view(format.dtype)
 
     def deliver(self, given: Call, result: Any, context: Context) -> Any:
         if given.out is None:
@@ -85,7 +94,7 @@ class Cpu(Backend):
         return np.empty(shape, format.dtype)
 
     def pack(self, b: Any) -> Any:
-        matrices = _admitted(b if b.ndim > 1 else b[:, None])
+        matrices = self.admitted(b if b.ndim > 1 else b[:, None])
         if matrices.shape[-1] <= _FEW_COLUMNS or matrices.shape[-2] > wide.DEEPEST:
             copy = matrices.mT.copy().mT
             return copy if b.ndim > 1 else copy[:, 0]
@@ -110,6 +119,9 @@ class Cpu(Backend):
         addends = (Slot.A_ZERO, Slot.B_ZERO, Slot.BIAS, *[Slot.OUT] * bool(call.accumulate))
         is_bounded = call.must_fit or (call.output and call.sums == I64)  # to narrow those sums
 
+        if not is_bounded:  # an image's padding holds its zero point
+            addends = (Slot.A_ZERO,) * isinstance(call.a, Windows)
+
         def is_measured(slot: Slot, format: Format) -> bool:
             is_free = slot == Slot.B and problem.packed
             return (
@@ -118,7 +130,7 @@ class Cpu(Backend):
 
         return problem, {
             slot: _scanned(call[slot], layout.format)
-            for slot in (Slot.A, Slot.B, *(addends if is_bounded else ()))
+            for slot in (Slot.A, Slot.B, *addends)
             if (layout := problem.layouts[slot]) and is_measured(slot, layout.format)
         }
 
@@ -139,10 +151,10 @@ class Cpu(Backend):
         in_slices = problem.k > min(_streaming_depth(problem), wide.DEEPEST)
         if in_slices and problem.k <= ranges.safe_depth(I64):
             return False
-        return problem.k <= kernel.max_depth(problem)
+        return problem.k <= kernel.max_depth(problem) and not isinstance(planned.call.a, Windows)
 
     def repeat(self, call: Call, context: Context) -> Any:
-        return entry.enter(context, *call)
+        return _enter(context, call)
 
     def run(self, planned: Planned, context: Context) -> Any:
         call, problem, kernel = planned.call, planned.problem, planned.kernel
@@ -159,7 +171,7 @@ class Cpu(Backend):
         for check in checks:
             # It is tried alone, so that what a check finds is about this call.
             compiled = launches.Compiled(planned, context, max(max_depth, problem.k), check)
-            result = entry.enter(context._replace(launches={key: compiled}), *call)
+            result = _enter(context._replace(launches={key: compiled}), call)
             if (found := compiled.stopped_at()) is None:
                 break
             possible = planned.ranges and planned.ranges.sums(problem.k)
@@ -194,17 +206,15 @@ def _as_destination(out: Any) -> Array:
     return as_array("out", array)
 
 
-def _admitted(array: Any) -> Any:
-    """An array of a format that NumPy lacks, with the one `dtype` that the entry knows for it."""
-    format = formats.find(array.dtype) if isinstance(array, np.ndarray) else None
-    if format is None or format.in_numpy:
-        return array
-    arguments.admit(format.dtype)
-    return array.view(format.dtype)
+def _enter(context: Context, call: Call) -> Any:
+    """The context says how a convolution's windows lie in its image."""
+    return entry.enter(context, call.a.image if isinstance(call.a, Windows) else call.a, *call[1:])
 
 
 def _scanned(array: Any, format: Format) -> Range | None:
     """What the native scan will find, or None where it does not look."""
+    if isinstance(array, Windows):
+        return _scanned(array.image, format)
     if isinstance(array, Encoded):
         return scan.as_scanned(array.span, format)
     if isinstance(array, Shaped):
@@ -222,7 +232,7 @@ def _streaming_depth(problem: Problem) -> int:
     rounded, itemsize = problem.rounded(), problem.sums.itemsize
     small = rounded.batch * rounded.m * rounded.n * itemsize <= _SLICE_BYTES // 4
     adds_up = problem.is_plain and problem.out.format.itemsize == itemsize
-    if problem.packed or not (small and adds_up):
+    if problem.packed or problem.source != STRIDED or not (small and adds_up):
         return sys.maxsize
     bytes_per_k = rounded.m * problem.a.format.itemsize + rounded.n * problem.b.format.itemsize
     return max(_SLICE_BYTES // max(bytes_per_k, 1), 1 << 15)

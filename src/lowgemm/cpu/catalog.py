@@ -6,14 +6,16 @@ import functools
 
 from lowgemm.cpu import host, isa
 from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
+from lowgemm.cpu.methods.implicit import Implicit
 from lowgemm.cpu.methods.popcount import Popcount
 from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
 from lowgemm.cpu.methods.winograd import Winograd
 
-METHODS = (Sweeping, DotProducts, Tiled, Winograd, Popcount, Streaming)
+METHODS = (Sweeping, DotProducts, Tiled, Winograd, Popcount, Streaming, Implicit, Depthwise)
 
 
 @functools.cache

@@ -138,7 +138,7 @@ def _operate(x, given, place, name: tl.constexpr, option: tl.constexpr):
     elif name == "clamp":
         result = _clamp(x, given[0], given[1], place)
     elif name == "round_even":
-        result = _nearest_even(x)
+        result = _nearest_even(_clamp(x, given[0], given[1], place))
     elif name == "round_away":
         half = tl.full((), 0.49999999999999994, tl.float64)
         result = (x + tl.where(x < 0, -half, half)).to(tl.int64)

@@ -14,6 +14,7 @@ from lowgemm.model.geometry import Geometry, Slot
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import Range, Ranges
+from lowgemm.model.windows import Windows
 from lowgemm.selection import rule
 from lowgemm.selection.rule import Candidate, Select
 
@@ -41,6 +42,8 @@ def plan(backend: Backend, call: Call) -> tuple[Planned, tuple[Candidate, ...]]:
 
     if call.source == STRIDED and not call.is_float:
         ranges = Ranges(*map(values, list(Slot)[: Slot.PARAMETERS]))
+        if isinstance(call.a, Windows):  # whose padding holds the zero point
+            ranges = ranges._replace(a=ranges.a.hull(ranges.a_zero))
         problem = problem.with_ranges(ranges)
     candidates = registry.candidates(backend, problem, call.kernel)
     if problem.packed and call.source == STRIDED and not rule.best(candidates):

@@ -8,11 +8,12 @@ import sys
 from typing import Any
 
 from lowgemm.cpu.binding import progress
-from lowgemm.dispatch import blocks, planning, registry, true_sums
+from lowgemm.dispatch import bands, blocks, planning, registry, true_sums
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call, Context
 from lowgemm.model.encoded import Encoded
 from lowgemm.model.packed import PackedMatrix
+from lowgemm.model.windows import Windows
 from lowgemm.selection.rule import BUILT_IN
 
 # A backend may ask for another call instead: with b unpacked, with a copy of `out`, or because
@@ -49,6 +50,12 @@ def _plan_and_run(backend: Backend, call: Call, context: Context) -> Any:
         context = context.forgetful()
     was_cut = call.must_fit and any(map(planning.is_huge, call.arrays))
     is_native = planning.is_built_in(kernel) and (planned.is_safe or backend.can_check(planned))
+    if isinstance(call.a, Windows):
+        pads = not planned.ranges or planned.ranges.a.fits(problem.a.format)
+        in_one = problem.k <= backend.max_depth(planned) and not planning.is_huge(call.a_zero)
+        if was_cut or not (is_native and pads and in_one):
+            plain = context._replace(launches={}, record=None)
+            return bands.multiply(call, functools.partial(run, backend, context=plain))
     if was_cut or not is_native:
         fresh = context._replace(launches={}, workspace=None)
         again = functools.partial(run, backend, context=fresh)

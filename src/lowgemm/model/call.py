@@ -93,11 +93,12 @@ class Call(NamedTuple):
 
 
 class Context(NamedTuple):
-    """The CPU's native entry reads the first three fields."""
+    """The CPU's native entry reads the first four fields."""
 
     launches: dict[Any, Any]  # what earlier calls have prepared, by kind of call
     workspace: Any = None  # flat bytes, where the operands are
     for_torch: bool = False  # whether the result is to become a tensor
+    record: Any = None  # for a call that is no plain product: its describer's address, and sizes
     max_threads: int | None = None
     team: int = 0  # the address of `GOMP_parallel`, to run on that runtime's threads
 

@@ -6,7 +6,7 @@ next value. Each backend has one definition of each.
     add, multiply   x + or x * the product of the operands, taken in the format of x
     convert         x in the format that the option names
     clamp           x, between the two operands
-    round_even      the nearest integer, ties to even
+    round_even      the nearest integer between the two operands, ties to even
     round_away      the nearest integer, ties away from zero, in the option's format
     saturate        the nearest int32, ties to even
     fixed_point     x scaled by a `Multiplier`, rounded as the option says, and clamped
@@ -39,13 +39,46 @@ ADD_OUT = Operation("add", (Slot.OUT,))
 STORE = Operation("store")
 
 
+class Window(NamedTuple):
+    """What blocking a convolution depends on, beside M, N and K. Pairs are for down and across."""
+
+    size: tuple[int, ...] = (1, 1)
+    stride: tuple[int, ...] = (1, 1)
+    dilation: tuple[int, ...] = (1, 1)
+    channels: int = 0
+    padded_width: int = 1  # of the image, rounded up to a power of two
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        return tuple((x - 1) * d + 1 for x, d in zip(self.size, self.dilation, strict=True))
+
+    @property
+    def runs(self) -> int:
+        """How many contiguous parts it has, in an image that is."""
+        return self.size[0] * (1 if self.dilation[1] == 1 else self.size[1])
+
+    @property
+    def run(self) -> int:
+        """The elements of each."""
+        return self.size[0] * self.size[1] * self.channels // self.runs
+
+    @property
+    def least_windows_across(self) -> int:
+        return max((self.padded_width // 2 - self.reach[1]) // self.stride[1] + 1, 1)
+
+
 class Source(NamedTuple):
-    """Where the rows of A come from: "strided" memory, or "quantizing" the floats in it."""
+    """Where the rows of A come from.
+
+    They lie in "strided" memory, or come from "quantizing" the floats in it, or are the "windows"
+    of an image. In a "depthwise" convolution, each column has windows of its own.
+    """
 
     name: str = "strided"
     # Quantizing reads a float32 array: the `Weights`' balance and mean, each padded with zeros to
     # whole blocks of the rotation, and then their `safe_row_scale`.
     rotated: bool = False  # whether it first centres and rotates a row
+    window: Window = Window()
 
 
 STRIDED = Source()

@@ -32,8 +32,17 @@ class Slot(enum.IntEnum):
 OF_A, OF_B = (Slot.A, Slot.A_ZERO), (Slot.B, Slot.B_ZERO)
 
 
+class Parts(NamedTuple):
+    """How the columns are dealt out to the matrices of a batch: in blocks, or in turn."""
+
+    size: int
+    interleaved: bool
+
+
 class Shaped:
     """An array without its values: enough to check and to plan with. Strides are in bytes."""
+
+    parts = Parts(1, interleaved=False)  # of the product whose A it is
 
     def __init__(self, shape: Sequence[int], dtype: Any, strides: Shape | None = None) -> None:
         self.shape, self.ndim, self.dtype = tuple(shape), len(shape), dtype
@@ -108,7 +117,18 @@ class Geometry(NamedTuple):
 
         slots = tuple(None if x is None else broadcast(slot, x) for slot, x in enumerate(arrays))
         m, n = a.shape[-2] if has_rows else 1, b.shape[-1] if has_columns else 1
-        return cls(m, n, a.shape[-1], batch, slots)._folded()
+        geometry = cls(m, n, a.shape[-1], batch, slots)._folded()
+        return geometry.split(a.parts) if isinstance(a, Shaped) and a.parts.size > 1 else geometry
+
+    def split(self, parts: Parts) -> Geometry:
+        """With the parts as one more batch axis, whose strides no plan depends on."""
+
+        def cut(slot: int, x: Strides) -> Strides:
+            factor = parts.size if parts.interleaved and slot != Slot.A else 1
+            return x._replace(batch=(*x.batch, 0), across=x.across * factor)
+
+        slots = tuple(x and cut(slot, x) for slot, x in enumerate(self.slots))
+        return self._replace(n=self.n // parts.size, batch=(*self.batch, parts.size), slots=slots)
 
     def _folded(self) -> Geometry:
         """With trailing batch axes that share one B as more rows, where every stride allows."""

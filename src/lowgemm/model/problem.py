@@ -14,6 +14,7 @@ from lowgemm.model.formats import I8, I32, Format
 from lowgemm.model.geometry import Geometry, Layout, Shape, Shaped, Slot, Step
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range, Ranges, factor_format
+from lowgemm.model.windows import Windows
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
 # a whole class of shapes. They lie closest where the best method changes. The last class is open,
@@ -82,7 +83,7 @@ class Problem:
             bias=bias,
             parameters=tuple(filter(None, rest)),
             epilogue=call.epilogue(),
-            source=call.source,
+            source=call.a.source if isinstance(call.a, Windows) else call.source,
             packed=isinstance(call.b, PackedMatrix),
             stored=getattr(call.b, "stored", None),
         )

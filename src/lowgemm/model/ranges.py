@@ -33,8 +33,7 @@ class Range(NamedTuple):
             array = array.astype(np.int8) if array.dtype.kind == "V" else array  # `ml_dtypes`
             return cls(int(array.min()), int(array.max())) if array.size else cls(0, 0)
         axis = max(range(array.ndim), key=lambda x: abs(array.strides[x]) * (array.shape[x] > 1))
-        x, y = map(cls.of_values, np.array_split(array, 2, axis))
-        return cls(min(x.low, y.low), max(x.high, y.high))
+        return cls.hull(*map(cls.of_values, np.array_split(array, 2, axis)))
 
     @property
     def magnitude(self) -> int:
@@ -45,6 +44,9 @@ class Range(NamedTuple):
 
     def holds(self, other: Range) -> bool:
         return self.low <= other.low and other.high <= self.high
+
+    def hull(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
 
     def plus(self, other: Range) -> Range:
         return Range(self.low + other.low, self.high + other.high)

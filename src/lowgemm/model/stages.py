@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -169,6 +169,16 @@ class Stage(Frozen):
         self._set(format=format, source=source, parameters=given, _operations=numbered)
         self._set(for_source=for_source, _native=(key, for_source, *given.values()))
 
+    def with_parameters(self, change: Callable[[Any], Any]) -> Stage:
+        """The same operations, on what `change` makes of each array."""
+        arrays, stage = (
+            {n: change(x) for n, x in self.parameters.items()},
+            object.__new__(type(self)),
+        )
+        stage._set(**vars(self) | {"parameters": arrays})
+        stage._set(_native=(*self._native[:2], *arrays.values()))
+        return stage
+
     def operations(self, on_floats: bool) -> tuple[Operation, ...]:
         return self._operations
 
@@ -224,8 +234,8 @@ class Requantize(Stage):
                 Operation("convert", option=F32 if even else F64),
                 Operation("multiply", ("scale",)),
                 Operation("convert", option=bounds),
-                Operation("clamp", ("low", "high")),
-                Operation("round_even") if even else Operation("round_away", option=whole),
+                Operation("round_even" if even else "clamp", ("low", "high")),
+                *[Operation("round_away", option=whole)] * (not even),
             ]
         room = Range.of_format(format)
         ends = (min(max(x, room.low), room.high) for x in self.clamp or room)

@@ -70,7 +70,11 @@ class Respond(Routine):
         call = _Response(f, f.load(given, POINTER), Arguments(f, given + 8, count - 1), job)
         request, out_given = call.request, call.arguments["out"].ne(f.symbol("none"))
         call.arguments.read(job, request.buffers, call.decline_if)
-        call.decline_if(f.run(self.describe, job=job, request=request).eq(0))
+        describer, record = f.variable(f.address_of(self.describe)), call.from_context("record")
+        with f.when(record.ne(f.symbol("none"))):
+            describer.set(f.load(data := Ref(f, record, NdArray).data, POINTER))
+            job.for_source = data + POINTER.itemsize
+        call.decline_if(f.run_at(describer, Describe, job=job, request=request).eq(0))
         has_tensors = call.arguments.is_tensor("a") | call.arguments.is_tensor("b")
         request.key.for_torch = has_tensors | call.from_context("for_torch").eq(f.symbol("true"))
         request.key.stage = call.arguments.stage_key

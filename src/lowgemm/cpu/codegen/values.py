@@ -202,15 +202,20 @@ class Value:
         """The greater value; a NaN in `self` is kept."""
         return (self < other).select(other, self)
 
-    def nearest_integer(self) -> Value:
+    def nearest_integer(self, low: Value | None = None, high: Value | None = None) -> Value:
         """Ties to even, for a float whose magnitude is under a quarter of 2**(bits of precision).
 
         Adding 1.5 * 2**23 (or 2**52) makes the float unit round, and leaves the integer in the low
         bits. Unlike a rounding instruction, this is in every CPU's baseline.
+
+        With such bounds the float may be any number: the sum's bits still order as it does.
         """
         whole = I32 if self.format == F32 else I64
         magic = self.like(1.5 * 2.0 ** (self.format.bits - 1 - self.format.exponent_bits))
-        return (self + magic).view(whole) - magic.view(whole)
+        bits = (self + magic).view(whole)
+        if low is not None and high is not None:
+            bits = bits.max((low + magic).view(whole)).min((high + magic).view(whole))
+        return bits - magic.view(whole)
 
     def bit_length(self) -> Value:
         """Of a 64-bit integer, taken as unsigned."""

@@ -100,9 +100,9 @@ def _store(at: Site, x: Value, operation: Operation) -> Value:
 OPERATIONS: dict[str, Callable[[Site, Value, Operation], Value]] = {
     "add": lambda at, x, operation: x + _product(at, x, operation),
     "multiply": lambda at, x, operation: x * _product(at, x, operation),
-    "convert": lambda at, x, operation: x.to(operation.option),
+    "convert": lambda at, x, operation: at.f.convert(x, operation.option),
     "clamp": _clamp,
-    "round_even": lambda at, x, _: x.nearest_integer(),
+    "round_even": lambda at, x, operation: x.nearest_integer(*at.operands(operation)),
     "round_away": _round_away,
     "saturate": lambda at, x, _: x.max(-(2**31)).min(2**31 - 1).nearest_integer(),
     "fixed_point": _fixed_point,

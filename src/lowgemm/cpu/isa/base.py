@@ -69,7 +69,7 @@ class Dot(abc.ABC):
     @property
     def span(self) -> int:
         """How many columns of a row-major B are interleaved at once: a power of two."""
-        return 1 << (self.columns - 1).bit_length()
+        return min(1 << (self.columns - 1).bit_length(), 4 * self.lanes)
 
     @property
     def needs_zeros(self) -> bool:

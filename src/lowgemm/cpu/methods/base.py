@@ -16,6 +16,7 @@ from lowgemm.cpu.methods.schedule import Schedule
 from lowgemm.cpu.operands import panels
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.sources import SOURCES, StridedRows
+from lowgemm.model.epilogue import STRIDED
 from lowgemm.model.formats import I8, U8, Format
 from lowgemm.model.kernel import Attribute, Kernel
 from lowgemm.model.problem import Problem
@@ -26,7 +27,7 @@ class CpuKernel(Kernel, abc.ABC):
 
     isa: Isa
     reads_packed: ClassVar[bool] = False
-    takes_any_source: ClassVar[bool] = False  # or only rows that lie in memory
+    sources: ClassVar[tuple[str, ...]] = ("strided",)  # of the rows that it takes
     widens: ClassVar[bool] = True  # whether it works with a `widened` dot
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
@@ -62,7 +63,7 @@ class CpuKernel(Kernel, abc.ABC):
             return f"sums in {dot.sums}, not in {problem.sums}"
         if problem.a.format in self.dot.leaves and problem.b.format in self.dot.leaves:
             return "is for wider types"
-        if not (self.takes_any_source or SOURCES[problem.source.name].is_memory):
+        if problem.source.name not in self.sources:
             return f"does not take {problem.source.name} rows"
         return None
 
@@ -134,7 +135,8 @@ class CpuKernel(Kernel, abc.ABC):
 
     @functools.lru_cache(maxsize=256)  # noqa: B019  (kernels live as long as the process)
     def _ways(self, problem: Problem) -> list[tuple[float, Problem, bool]]:
-        ways = [(problem, False)] + [(problem.transposed(), True)] * (not problem.packed)
+        turns = not problem.packed and problem.source == STRIDED
+        ways = [(problem, False)] + [(problem.transposed(), True)] * turns
         costed = [
             (max(problem.batch, 1) * (self.cycles(way) + cost.memory(way)), way, transposed)
             for way, transposed in ways

@@ -28,6 +28,7 @@ _HANDING_OVER = 0.04
 # A result that is written down its columns, far apart, often has them all in one set of L1, and a
 # store then takes 17 to 27 cycles. Size classes hide the exact stride, so part of that is counted.
 _WAYS, _LONG_STRIDE, _CONFLICT = 8, 512, 6
+_WINDOW_VECTOR = 3.5  # cycles to copy a vector of a window, as measured on Zen 5
 
 
 class _Costs:
@@ -97,6 +98,12 @@ def pack_lines(target: Target, dot: Dot, layout: Layout, lines: int, depth: int)
         return COSTS.lines_along + lines * (COSTS.lines_along_line + COSTS.lines_along_step * steps)
 
     return _cheapest(target, dot, layout, lines, depth, arranging)
+
+
+def pack_windows(dot: Dot, problem: Problem) -> Packing:
+    window = problem.source.window
+    vectors = problem.m * window.runs * ceil_div(window.run, dot.elements)
+    return Packing(_WINDOW_VECTOR * vectors * (1 + dot.by_lane), Order.GATHER_ALONG)
 
 
 def short_groups(dot: Dot, layout: Layout, lines: int, depth: int) -> int:

@@ -78,7 +78,7 @@ class Task:
         self.packed_a, self.packed_b = scratch + layout.a, scratch + layout.b
         self.row_terms, self.column_sums = scratch + layout.row_terms, scratch + layout.column_sums
         self.line_stride, self.for_method = layout.line_stride, scratch + layout.for_method
-        self.own_sums, self._staging = scratch + layout.sums, scratch + layout.for_source
+        self.own_sums, self.for_source = scratch + layout.sums, scratch + layout.for_source
         self.sums_stride = layout.sums_stride if driver.epilogue else self.out.down
         self._poll = self.job.poll
         self._notes = Ref(f, scratch, Notes)
@@ -132,7 +132,7 @@ class Task:
     def pack(
         self, packer: Pack, source: Lines, to: Value, stride: Value, terms: Value, slab: Slab
     ) -> None:
-        where = Destination(to, stride, terms, slab.resume, self.job.for_source, self._staging)
+        where = Destination(to, stride, terms, slab.resume, self.job.for_source, self.for_source)
         self.f.run(packer, lines=source, to=where)
 
     @contextmanager
@@ -145,6 +145,10 @@ class Task:
     def has_other_rows(self, item: Value) -> Value:
         """Whether this thread's last task, in this call, had other rows of A than this one."""
         return _note(self._notes.kept, self.a.origin + item * self.a.item, self.block.row)
+
+    def is_threads_first(self) -> Value:
+        """Whether this thread is asked for the first time in this call. It keeps no rows then."""
+        return _note(self._notes.kept, self.own_sums, self.f.constant(0))
 
     def patch(self, item: Value) -> Patch:
         """The whole block, and where the kernel is to write its sums."""

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowgemm.cpu import host
-from lowgemm.cpu.abi import Scratch
 from lowgemm.cpu.codegen import CACHE_LINE, Function, Value, Variable
 from lowgemm.cpu.isa.arithmetic import Differences
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
@@ -119,6 +118,7 @@ class Popcount(Tiled):
     """Its `dot` is one for bytes, which packs and sums the operands on their way to planes."""
 
     method = "popcount"
+    sources = ("strided",)
     widens = unpacks_in_tile = False
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
@@ -174,8 +174,8 @@ class Popcount(Tiled):
     def band(self, problem: Problem, driver: TiledDriver) -> int:
         return min(super().band(problem, driver), fit(_MOST_ROWS, _MOST_ROWS, self.dot.rows))
 
-    def scratch(self, **sizes: Any) -> Scratch:
-        return super().scratch(**sizes, for_method=_MOST_ROWS * (_MAX_DEPTH + CACHE_LINE))
+    def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
+        return {"for_method": _MOST_ROWS * (_MAX_DEPTH + CACHE_LINE)}
 
     def driver(self, problem: Problem) -> TiledDriver:
         target, dot, plain, planes = (

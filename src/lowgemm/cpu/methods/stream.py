@@ -100,7 +100,8 @@ class StreamDriver(Driver):
 
 class Streaming(CpuKernel):
     method = "stream"
-    reads_packed = takes_any_source = True
+    reads_packed = True
+    sources = ("strided", "quantizing")
     widens = False
 
     @staticmethod
@@ -164,14 +165,16 @@ class Streaming(CpuKernel):
         (height, width), depth = tile.shape, max(problem.k, HADAMARD)
         mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
         reach = round_up(scales.longest, HADAMARD) if scales else 0  # of the last group, past K
-        line_bytes = (source.line_length + reach) * a.result.itemsize
+        line_bytes = (source.line_length(problem.k) + reach) * a.result.itemsize
         scratch = lay_out_scratch(
             *(dot, height, round_up(width, target.vector_bytes // 2)),
             lines=mc,
             line_bytes=line_bytes,
             has_sums=True,
             row_terms=(mc + dot.lanes) * source.term_bytes,
-            for_source=source.scratch_bytes(round_up(mc, dot.lanes) * padded_stride(line_bytes)),
+            for_source=source.scratch_bytes(
+                driver.pack_a, round_up(mc, dot.lanes) * padded_stride(line_bytes)
+            ),
             for_method=mc * (problem.k // GROUP_UNIT + 1) * F32.itemsize if scales else 0,
         )
         return Schedule(

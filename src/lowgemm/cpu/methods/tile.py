@@ -194,7 +194,7 @@ class Tile(Routine):
     ) -> None:
         """Multiply one group of K."""
         dot = self.dot
-        factors = self._factors(f, t, height, k)
+        factors = self.factors(f, t, height, k)
         # The operand that takes fewer registers is held, and the other passes through.
         if dot.by_lane:
             held = list(factors)
@@ -207,7 +207,7 @@ class Tile(Routine):
                 for acc, column in zip(row, held, strict=True):
                     acc.set(dot.multiply(f, acc, factor, column))
 
-    def _factors(self, f: Function, t: TileCall, height: int, k: Value) -> Iterator[Value]:
+    def factors(self, f: Function, t: TileCall, height: int, k: Value) -> Iterator[Value]:
         """For each accumulator's rows, their group at depth k, repeated across a vector."""
         dot, size = self.dot, self.a.stored.itemsize
         if not dot.by_lane:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import ClassVar
 
 from lowgemm.cpu import host
-from lowgemm.cpu.abi import Scratch
 from lowgemm.cpu.epilogue import routine as epilogue
 from lowgemm.cpu.epilogue.routine import Epilogue
 from lowgemm.cpu.isa.base import Dot, Isa
@@ -32,6 +31,7 @@ from lowgemm.cpu.operands.packing import Order, PackPanels
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.unpacking import ExpandPanel, PanelReader
+from lowgemm.model.epilogue import STRIDED
 from lowgemm.model.formats import I8, TINY_FLOATS
 from lowgemm.model.geometry import Step
 from lowgemm.model.problem import SIZE_CLASSES, Problem
@@ -58,6 +58,7 @@ _ROW_WEIGHT_IF_TALL = 8
 class Tiled(CpuKernel):
     method = "tiled"
     reads_packed = True
+    sources: ClassVar[tuple[str, ...]] = ("strided", "windows")
     deepest = 1 << 20  # of a slab
     unpacks_in_tile = True
 
@@ -95,6 +96,7 @@ class Tiled(CpuKernel):
     def a_in_place(self, problem: Problem) -> bool:
         dot, (a, _) = self.dot, self.readers(problem)
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
+        readable &= problem.source == STRIDED
         readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
         converts = bool(a.offset or a.is_encoded) and not host.has_spare_vector_pipes()
         converts |= bool(a.shift or a.magnitudes)
@@ -109,10 +111,18 @@ class Tiled(CpuKernel):
         vectors, groups = ceil_div(problem.n, self.dot.lanes), ceil_div(problem.k, self.dot.group)
         return self.dot.step_cycles(problem.m, vectors) * groups
 
-    def scratch(self, **sizes: Any) -> Scratch:
-        return lay_out_scratch(self.dot, **sizes)
+    def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
+        """The bytes of those that not every method has."""
+        stride = padded_stride(self.line_bytes(problem, self.block(problem)[0]))
+        source, band_bytes = (
+            self.source(problem, self.dot.by_lane),
+            round_up(band, self.dot.lanes) * stride,
+        )
+        return {"for_source": source.scratch_bytes(driver.pack_a, band_bytes)}
 
     def _packing_a(self, problem: Problem) -> cost.Packing:
+        if problem.source != STRIDED:
+            return cost.pack_windows(self.dot, problem)
         pack = cost.pack_panels if self.dot.by_lane else cost.pack_lines
         return pack(self.target, self.dot, problem.a, problem.m, problem.k)
 
@@ -154,7 +164,8 @@ class Tiled(CpuKernel):
 
     def line_bytes(self, problem: Problem, depth: int) -> int:
         """Of a packed row of A."""
-        return depth * self.readers(problem)[0].result.itemsize
+        length = self.source(problem, self.dot.by_lane).line_length(depth)
+        return length * self.readers(problem)[0].result.itemsize
 
     def block(self, problem: Problem) -> tuple[int, int]:
         """The depth and the columns of a block of B, which fills half of L2.
@@ -224,13 +235,15 @@ class Tiled(CpuKernel):
         if driver.keeps_a:
             rows = fit(problem.m, min(rows, self._kept_rows(problem)), band)
             rows_first, lines = True, rows * ceil_div(max(problem.k, 1), depth)
-        scratch = self.scratch(
+        scratch = lay_out_scratch(
+            dot,
             rows=summed,
             columns=columns,
             lines=lines,
             line_bytes=self.line_bytes(problem, depth),
             b=self.block_bytes(problem),
             has_sums=bool(driver.epilogue),
+            **self.buffers(problem, driver, band),
         )
 
         tall = problem.k <= depth and problem.m > _TALL_ROWS and not (driver.keeps_a or shallow)
@@ -296,6 +309,7 @@ class Tiled(CpuKernel):
             expand=expand,
             a_in_place=in_place,
             keeps_a=keeps,
+            a_is_memory=problem.source == STRIDED,
             a_offset=a.offset,
             finishes_tiles=finish is not None and (triangular or drains),
             strip_unit=dot.strip_unit,

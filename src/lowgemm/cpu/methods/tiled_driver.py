@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class TiledDriver(Driver):
     expand: ExpandPanel | None  # where the tile does not read it as it is stored
     a_in_place: bool
     keeps_a: bool  # whether a thread keeps all its packed rows for its next task
+    a_is_memory: bool  # whether its rows have addresses that can be prefetched
     a_offset: int
     finishes_tiles: bool  # as opposed to whole bands
     strip_unit: int
@@ -50,7 +52,7 @@ class TiledDriver(Driver):
         if self.triangular:
             task.rows = task.rows.min(task.block.column + task.columns - task.block.row)
         copies = task.has_other_rows(item) if self.keeps_a else f.constant(1, FLAG)
-        for slab in task.slabs():
+        for slab in self.slabs(task):
             b = self.block_of_b(task, item, slab)
             block = task.patch(item)._replace(column_sums=b.sums)
             with f.loop(0, task.rows, height) as first:
@@ -67,6 +69,9 @@ class TiledDriver(Driver):
                     with f.when(slab.last):
                         task.finish(item, band)
 
+    def slabs(self, task: Task) -> Iterator[Slab]:
+        return task.slabs()
+
     def _multiply_band(
         self,
         f: Function,
@@ -78,7 +83,7 @@ class TiledDriver(Driver):
         copies: Value,
     ) -> None:
         dot = self.dot
-        a, a_stride = self._band_of_a(f, task, item, slab, band, copies)
+        a, a_stride = self.band_of_a(f, task, item, slab, band, copies)
         weight = slab.last.select(-self.a_offset, 0)
         # One call takes a row of tiles, or a column of them where rows would be very short work.
         few = (slab.depth <= 16 * dot.group).select(3, 1) * dot.columns
@@ -91,8 +96,10 @@ class TiledDriver(Driver):
             strip = task.rows_of_a(item, slab, band.row + row, height)
             if self.keeps_a:
                 packed = (a + row * a_stride, a_stride, f.constant(self.tile.a.stored.itemsize))
-                strip = Lines._make([*map(copies.select, strip, packed), *strip[3:]])
-            ahead, ahead_stride, pace = self._ahead(task, strip, band.columns - start)
+                strip = Lines._make(
+                    [*map((copies & self.a_is_memory).select, strip, packed), *strip[3:]]
+                )
+            ahead, ahead_stride, pace = self.ahead(task, strip, band.columns - start)
             done = f.variable(start)
             with f.repeat() as leave_if:
                 column = done.get()
@@ -126,7 +133,7 @@ class TiledDriver(Driver):
                         task.finish(item, tile)
                 done.set(column + width)
 
-    def _ahead(self, task: Task, strip: Lines, columns: Value) -> tuple[Value, Value, Value]:
+    def ahead(self, task: Task, strip: Lines, columns: Value) -> tuple[Value, Value, Value]:
         """The `Onward` fields by which a strip's tiles fetch a later strip of A between them."""
         dot, tiles = self.dot, columns.ceil_div(self.dot.columns)
         distance = _LOOKAHEAD if self.a_in_place else task.current.band
@@ -170,7 +177,7 @@ class TiledDriver(Driver):
             first=task.packed_b, column_bytes=column_bytes, skipped=f.constant(0)
         )
 
-    def _band_of_a(
+    def band_of_a(
         self, f: Function, task: Task, item: Value, slab: Slab, band: Patch, copies: Value
     ) -> tuple[Value, Value]:
         """Its first row and their stride: in place if that is possible, and else a copy."""

@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowgemm.cpu import host
-from lowgemm.cpu.abi import Scratch
 from lowgemm.cpu.codegen import FLAG, Address, Function, Routine, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.methods.driver import Slab, Task
@@ -253,8 +252,8 @@ class Winograd(Tiled):
             column_terms=ColumnTerms(target, dot, shift),
         )
 
-    def scratch(self, **sizes: Any) -> Scratch:
-        return super().scratch(**sizes, for_method=2 * _TERMS_APART)
+    def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
+        return {"for_method": 2 * _TERMS_APART}
 
     def line_bytes(self, problem: Problem, depth: int) -> int:
         return _STRIDE

@@ -54,7 +54,7 @@ class Panels(PackedMatrix):
         values: Range = Range.of_format(I8),  # noqa: B008
         group: int = 0,
     ) -> None:
-        super().__init__(shape, dtype, (*data.strides[:-1], 0, 0))
+        super().__init__(shape, dtype, (*data.strides[: len(shape) - 2], 0, 0))
         self.storage, self.stored, self.data, self.values = storage, storage.format, data, values
         self._extents = (ctypes.c_int64 * (2 * self.ndim))(*shape, *self.strides)
         format, first = formats.of(self), ctypes.addressof(self._extents)
@@ -62,6 +62,7 @@ class Panels(PackedMatrix):
         buffer.ndim, buffer.itemsize, buffer.kind = self.ndim, format.itemsize, Kind.PACKED
         buffer.code, buffer.group = code_of(format, self.stored), group
         buffer.width = scan.width_of(scan.as_scanned(values, format))
+        buffer.part_stride = data.strides[0]
         self._native = bytes(buffer)
 
     @classmethod
@@ -96,12 +97,21 @@ class Panels(PackedMatrix):
                     _stack(bytes_, stacked, storage.format)
         return cls(b.shape, b.dtype, storage, data, values)
 
+    @classmethod
+    def of_parts(cls, b: Array, parts: int) -> Panels:
+        """One matrix whose columns are packed in that many equal parts, for as many groups."""
+        batch = cls.of(b.reshape(len(b), parts, -1).swapaxes(0, 1))
+        return cls(b.shape, b.dtype, batch.storage, batch.data, batch.values)
+
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
 
     def plain(self) -> Array:
         (*batch, depth, columns), storage = self.shape, self.storage
+        if self.data.ndim > len(batch) + 1:
+            shape = (len(self.data), depth, columns // len(self.data))
+            return np.hstack(list(Panels(shape, self.dtype, storage, self.data).plain()))
         plain = np.empty(self.shape, formats.of(self).dtype)
         for index in np.ndindex(*batch) if plain.size else ():
             for first, run in _runs(storage, self.data[index], depth, columns):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from lowgemm.cpu.codegen import Address, Function, Routine, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.operands.panels import Size
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import integer
 from lowgemm.model.geometry import Layout, Step
@@ -77,6 +78,10 @@ class Pack(Routine):
 
     @abc.abstractmethod
     def copy(self, f: Function, source: Lines, destination: Destination, /) -> None: ...
+
+    def scratch_bytes(self, depth: Size) -> Size:
+        """That it needs for itself."""
+        return depth * 0
 
     def gap(self, source: Lines) -> Value | None:
         return source.line_stride if self.order.gathers else None
@@ -176,13 +181,7 @@ class PackLines(Pack):
     def copy(self, f: Function, source: Lines, destination: Destination) -> None:
         to, stride, sums, *_ = destination
         dot, format = self.dot, self.reader.result
-        if self.order.is_across:
-            self._transpose(f, source, to, stride)
-        else:
-            with f.loop(0, source.lines) as line:
-                for depth in f.spans(source.depth, [dot.elements], tail=dot.elements):
-                    vector = self.along_line(f, source, line, depth)
-                    f.store(to + line * stride + depth.start * format.itemsize, vector)
+        self.copy_lines(f, source, destination)
         if not self.summing:
             return
         together = min(4, dot.lanes)  # four chains hide the dot's latency
@@ -196,6 +195,15 @@ class PackLines(Pack):
             address = sums + first * dot.line_sums.itemsize
             totals = f.load(address, dot.line_sums, together) + shuffles.totals(accs)
             f.store(address, totals, count=source.lines - first)
+
+    def copy_lines(self, f: Function, source: Lines, to: Destination) -> None:
+        if self.order.is_across:
+            return self._transpose(f, source, to.address, to.stride)
+        lanes, size = self.dot.elements, self.reader.result.itemsize
+        with f.loop(0, source.lines) as line:
+            for depth in f.spans(source.depth, [lanes], tail=lanes):
+                vector = self.along_line(f, source, line, depth)
+                f.store(to.address + line * to.stride + depth.start * size, vector)
 
     def _transpose(self, f: Function, source: Lines, to: Value, stride: Value) -> None:
         """Lay a square of groups into the destination, and then transpose it where it lies."""

@@ -42,11 +42,6 @@ class RowTerms(Structure):
 TERMS_BYTES = sizeof(RowTerms)
 
 
-def scratch_bytes(depth: Size) -> Size:
-    """Two rows that take turns, and the balance times an extreme row's gain."""
-    return round_up(depth, HADAMARD) * (3 * F32.itemsize)
-
-
 def any_extreme(f: Function, terms: Value, rows: Value) -> Value:
     found = f.variable(0)
     with f.loop(0, rows) as row:
@@ -65,6 +60,10 @@ class QuantizeRows(Pack):
     """Into lines that are padded to whole blocks. `Source` says what it reads."""
 
     rotated: bool  # and centred
+
+    def scratch_bytes(self, depth: Size) -> Size:
+        """Two rows that take turns, and the balance times an extreme row's gain."""
+        return round_up(depth, HADAMARD) * (3 * F32.itemsize)
 
     def _load(self, f: Function, x: _Row, span: Span) -> Value:
         stored = self.reader.stored

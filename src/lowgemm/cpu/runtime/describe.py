@@ -15,7 +15,7 @@ from typing import Annotated, TypeAlias
 
 import numpy as np
 
-from lowgemm.cpu.abi import SLOTS, Buffer, JobRef, Kind
+from lowgemm.cpu.abi import SLOTS, Buffer, Image, JobRef, Kind
 from lowgemm.cpu.codegen import Function, Ref, Routine, Value
 from lowgemm.model.formats import I64, U8, U64
 from lowgemm.model.geometry import MAX_DIMENSIONS, Slot, Step
@@ -53,6 +53,7 @@ class Request(Structure):
         ("key", Key),
         ("ndim", c_int64),  # of the result
         ("shape", c_int64 * MAX_DIMENSIONS),
+        ("image", Image),  # of a convolution
     )
 
 
@@ -78,21 +79,20 @@ class Describe(Routine):
         return {"class_of": _CLASS_OF.ctypes.data}
 
     def emit(self, f: Function, job: JobRef, request: RequestRef) -> None:
-        f.store(request.key.address, f.constant(0, U8, ctypes.sizeof(Key)))
-        describer = _Describer(f, job, request)
-        with f.loop(0, job.slots) as slot:
-            describer.broadcast(slot)
+        describer = Describer(f, job, request)
+        describer.broadcast_all()
         describer.fold_batch()
         describer.classify()
         describer.notice_symmetry()
         f.ret(1)
 
 
-class _Describer:
+class Describer:
     def __init__(self, f: Function, job: Ref, request: Ref) -> None:
-        """Takes the sizes from the operands; `broadcast` then checks every array against them."""
+        """Takes the sizes from the operands; `broadcast_all` checks every array against them."""
         self.f, self.job, self.request, self.key = f, job, request, request.key
         self.buffers = request.buffers
+        f.store(request.key.address, f.constant(0, U8, ctypes.sizeof(Key)))
         a, b = self.buffers[Slot.A], self.buffers[Slot.B]
         a_ndim, b_ndim = a.ndim, b.ndim
         self.refuse_if((a_ndim.min(b_ndim) < 1) | (a_ndim.max(b_ndim) > MAX_DIMENSIONS))
@@ -118,7 +118,11 @@ class _Describer:
         with self.f.when(condition):
             self.f.ret(0)
 
-    def broadcast(self, slot: Value) -> None:
+    def broadcast_all(self) -> None:
+        with self.f.loop(0, self.job.slots) as slot:
+            self._broadcast(slot)
+
+    def _broadcast(self, slot: Value) -> None:
         f, job, view, buffer = self.f, self.job, self.job.views[slot], self.buffers[slot]
         view.down = view.across = 0
         with f.loop(0, job.rank) as axis:

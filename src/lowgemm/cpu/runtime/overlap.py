@@ -10,7 +10,7 @@ from lowgemm.model.formats import I64
 from lowgemm.model.geometry import Slot
 
 
-def _bounds(f: Function, buffer: Ref) -> tuple[Value, Value]:
+def bounds(f: Function, buffer: Ref) -> tuple[Value, Value]:
     """Its first byte, and the one after its last."""
     low, high = f.variable(buffer.data.to(I64)), f.variable(buffer.data.to(I64) + buffer.itemsize)
     count = f.variable(1)
@@ -29,7 +29,7 @@ def meets(
     """Whether any buffer reaches into that range of addresses."""
     found = f.variable(f.constant(0, FLAG))
     with f.loop(0, slots) as slot, f.when(slot.ne(skipped) & request.buffers[slot].code.ne(0)):
-        own_low, own_high = _bounds(f, request.buffers[slot])
+        own_low, own_high = bounds(f, request.buffers[slot])
         found.set(found | (own_low.max(low) < own_high.min(high)))
     return found
 
@@ -42,7 +42,7 @@ class OutIsSeparate(Routine):
 
     def emit(self, f: Function, request: RequestRef, slots: Value) -> None:
         out = request.buffers[Slot.OUT]
-        low, high = _bounds(f, out)
+        low, high = bounds(f, out)
         with f.when(low.eq(high)):
             f.ret(1)
         with f.when(meets(f, request, slots, low, high, skipped=Slot.OUT)):
