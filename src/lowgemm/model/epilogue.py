@@ -6,7 +6,8 @@ next value. Each backend has one definition of each.
     add, multiply   x + or x * the product of the operands, taken in the format of x
     convert         x in the format that the option names
     clamp           x, between the two operands
-    round_even      the nearest integer between the two operands, ties to even
+    round_even      the nearest integer between the two operands, ties to even. The option may
+                    promise that x is a scaled-down sum, on its way to "bytes" or "clamped bytes"
     round_away      the nearest integer, ties away from zero, in the option's format
     saturate        the nearest int32, ties to even
     fixed_point     x scaled by a `Multiplier`, rounded as the option says, and clamped

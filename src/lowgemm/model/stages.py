@@ -230,11 +230,19 @@ class Requantize(Stage):
             even = rounding == "half_even"
             factors = {"scale": _float32("scale", real) if even else _own(real, np.float64)}
             bounds = F32 if even and whole == I32 else F64
+            is_mild = (
+                abs(real).max(initial=0) < 0.99 and Range.of_values(self.zero).magnitude < 2**14
+            )
+            hint = (
+                ("clamped bytes" if self.clamp else "bytes")
+                if is_mild and format.bits == 8
+                else None
+            )
             scaling = [
                 Operation("convert", option=F32 if even else F64),
                 Operation("multiply", ("scale",)),
                 Operation("convert", option=bounds),
-                Operation("round_even" if even else "clamp", ("low", "high")),
+                Operation("round_even" if even else "clamp", ("low", "high"), hint),
                 *[Operation("round_away", option=whole)] * (not even),
             ]
         room = Range.of_format(format)

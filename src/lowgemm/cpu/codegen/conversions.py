@@ -45,9 +45,6 @@ def convert(target: Target, value: Value, format: Format) -> Value:
         value = _NARROW[value.format][0](target, value.view(U16))
     if format in _NARROW:
         return _NARROW[format][1](target, value.to(F32)).view(format)
-    narrows = (value.format, format.itemsize, target.vector_bytes) == (I32, 1, 64)
-    if narrows and value.lanes in (32, 64):
-        return shuffles.low_bytes(value).view(format)
     return value.to(format)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from lowgemm.cpu.codegen.values import Value
-from lowgemm.model.formats import U8, U16, U64, integer
+from lowgemm.model.formats import integer
 
 # x86 shuffles are cheapest inside each 16 bytes of a register.
 _BLOCK_BYTES = 16
@@ -104,17 +104,6 @@ def _zip_rounds(vectors: list[Value], block: int) -> list[Value]:
     for _ in range(half.bit_length()):
         vectors = [v for i in range(half) for v in _zip(vectors[i], vectors[i + half], block)]
     return vectors
-
-
-def low_bytes(x: Value) -> Value:
-    """Of 32 or 64 int32 on AVX-512, where LLVM would narrow each vector alone."""
-    words = x.view(U16)
-    if x.lanes == 32:
-        return words.shuffle(range(0, 64, 2)).fenced().to(U8)
-    pairs = [half.shuffle(range(0, 64, 2)).fenced().view(U8) for half in split(words, 64)]
-    mixed = np.arange(0, 128, 2).reshape(2, 4, 8).swapaxes(0, 1).ravel().tolist()
-    packed = pairs[0].shuffle(mixed, pairs[1]).fenced()
-    return packed.view(U64).shuffle([0, 2, 4, 6, 1, 3, 5, 7]).view(U8)
 
 
 def transpose(vectors: Sequence[Value], items: int = 0) -> list[Value]:

@@ -9,6 +9,7 @@ from lowgemm.cpu.codegen import Ref, Value
 from lowgemm.cpu.epilogue.activations import ACTIVATIONS
 from lowgemm.cpu.epilogue.check import check
 from lowgemm.cpu.epilogue.site import Site
+from lowgemm.cpu.epilogue.to_bytes import to_bytes
 from lowgemm.cpu.epilogue.top import candidate, top
 from lowgemm.cpu.operands.quantizing import TERMS_BYTES, RowTerms
 from lowgemm.model.epilogue import Operation
@@ -100,9 +101,10 @@ def _store(at: Site, x: Value, operation: Operation) -> Value:
 OPERATIONS: dict[str, Callable[[Site, Value, Operation], Value]] = {
     "add": lambda at, x, operation: x + _product(at, x, operation),
     "multiply": lambda at, x, operation: x * _product(at, x, operation),
-    "convert": lambda at, x, operation: at.f.convert(x, operation.option),
+    "convert": lambda at, x, operation: x.to(operation.option),
     "clamp": _clamp,
     "round_even": lambda at, x, operation: x.nearest_integer(*at.operands(operation)),
+    "to_bytes": to_bytes,
     "round_away": _round_away,
     "saturate": lambda at, x, _: x.max(-(2**31)).min(2**31 - 1).nearest_integer(),
     "fixed_point": _fixed_point,

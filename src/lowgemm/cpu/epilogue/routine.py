@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowgemm.cpu.abi import BlockRef, JobRef
-from lowgemm.cpu.codegen import Function, Routine, Target, Value
+from lowgemm.cpu.codegen import Function, Ref, Routine, Span, Target, Value
+from lowgemm.cpu.epilogue import to_bytes
 from lowgemm.cpu.epilogue.check import Settle
 from lowgemm.cpu.epilogue.operations import OPERATIONS
 from lowgemm.cpu.epilogue.site import Corner, Cursor, Patch, Site
@@ -63,54 +65,89 @@ class Epilogue(Routine):
             x and x._replace(down=x.down and Step.STRIDED) if slot >= Slot.OUT else None
             for slot, x in enumerate(problem.layouts)
         ]
+        operations = to_bytes.merged(target, problem)
         raw = problem.sums if problem.b.format.scales else dot.sums
         return cls(
-            *(target, raw, dot.line_sums, problem.sums, tuple(layouts), problem.epilogue),
+            *(target, raw, dot.line_sums, problem.sums, tuple(layouts), operations),
             *(problem.shifts, a_offset, b_offset, folded, Settle.of(target, problem, dot)),
         )
 
     def emit(self, f: Function, job: JobRef, block: BlockRef, item: Value, patch: Patch) -> None:
-        corner = Corner(item, block.row + patch.row, block.column + patch.column)
-        cursors = {
-            slot: Cursor(f, layout, job.views[slot], block.matrix[slot], corner)
-            for slot, layout in enumerate(self.layouts)
-            if layout
-        }
-        depth, lanes = job.k.to(self.sums), self.target.vector_bytes // self.raw.itemsize
+        finisher = Finisher(self, f, job, block, item, patch)
+        lanes = self.target.vector_bytes // self.raw.itemsize
         cases: Iterable[bool] = [False]
         if any(operation.name == "restore" for operation in self.operations):
             cases = f.either(quantizing.any_extreme(f, patch.row_terms, patch.rows))
         for careful in cases:
             # Four vectors of sums narrow to one whole vector of bytes.
             for span in f.spans(patch.columns, [] if careful else [4 * lanes, 2 * lanes], lanes):
-                fixed = {slot: x.load(span, 0) for slot, x in cursors.items() if not x.layout.down}
-                b_sums = None
-                if Slot.A_ZERO in cursors or (self.a_offset and not self.folded):
-                    address = patch.column_sums + span.start * self.line_sums.itemsize
-                    b_sums = f.load(address, self.line_sums, span.width, count=span.count)
+                columns = finisher.columns(span, careful)
                 with f.loop(0, patch.rows) as row:
-                    place = (f, job, block, patch, corner, cursors, span, row)
-                    self._finish(Site(*place, dict(fixed), careful, self.settle), depth, b_sums)
+                    address = patch.sums + row * patch.sums_stride + span.start * self.raw.itemsize
+                    finisher.finish(columns, row, f.load(address, self.raw, span.width))
 
-    def _finish(self, at: Site, depth: Value, b_sums: Value | None) -> None:
-        f, patch, operations = at.f, at.patch, list(self.operations)
 
-        def zero_point(slot: Slot) -> Value:
-            if self.layouts[slot] is None:
-                return f.constant(0, self.sums)
-            return at.read(slot).without_low_bits(self.shifts[slot - Slot.A_ZERO]).to(self.sums)
+class Columns(NamedTuple):
+    """What all rows of a span share."""
 
-        address = patch.sums + at.row * patch.sums_stride + at.span.start * self.raw.itemsize
-        x = f.load(address, self.raw, at.span.width).to(self.sums)
-        if b_sums is not None:
-            a_zero = zero_point(Slot.A_ZERO) + (0 if self.folded else self.a_offset)
-            term = -(a_zero * b_sums.to(self.sums))
-            if operations[0] == ADD_BIAS:  # both are usually the same in all rows, and are hoisted
-                term = OPERATIONS["add"](at, term, operations.pop(0))
-            x += term
-        if self.layouts[Slot.B_ZERO] or self.b_offset:
-            a_sum = f.load(patch.row_terms + at.row * self.line_sums.itemsize, self.line_sums)
-            shortfall = depth * (zero_point(Slot.A_ZERO) + self.a_offset) - a_sum.to(self.sums)
-            x += (zero_point(Slot.B_ZERO) + self.b_offset) * shortfall
-        for operation in operations:
+    site: Site
+    b_sums: Value | None  # where their correction differs from row to row
+    term: Value | None  # to add to the sums
+    operations: tuple[Operation, ...]  # that are left after it
+
+
+class Finisher:
+    """Generates an epilogue's code, for sums from anywhere."""
+
+    def __init__(
+        self, epilogue: Epilogue, f: Function, job: Ref, block: Ref, item: Value, patch: Patch
+    ) -> None:
+        corner = Corner(item, block.row + patch.row, block.column + patch.column)
+        self.cursors = {
+            slot: Cursor(f, layout, job.views[slot], block.matrix[slot], corner)
+            for slot, layout in enumerate(epilogue.layouts)
+            if layout
+        }
+        self.epilogue, self.f, self.patch, self.depth = epilogue, f, patch, job.k.to(epilogue.sums)
+        self._place = (f, job, block, patch, corner, self.cursors)
+
+    def columns(self, span: Span, careful: bool = False) -> Columns:
+        e, f, cursors = self.epilogue, self.f, self.cursors
+        fixed = {slot: x.load(span, 0) for slot, x in cursors.items() if not x.layout.down}
+        at = Site(*self._place, span, f.constant(0), fixed, careful, e.settle)
+        if Slot.A_ZERO not in cursors and (e.folded or not e.a_offset):
+            return Columns(at, None, None, e.operations)
+        address = self.patch.column_sums + span.start * e.line_sums.itemsize
+        b_sums = f.load(address, e.line_sums, span.width, count=span.count)
+        if Slot.A_ZERO in cursors.keys() - fixed.keys():
+            return Columns(at, b_sums, None, e.operations)
+        term = self._column_term(at, b_sums)
+        if e.operations[0] == ADD_BIAS and Slot.BIAS in fixed:
+            return Columns(at, None, OPERATIONS["add"](at, term, ADD_BIAS), e.operations[1:])
+        return Columns(at, None, term, e.operations)
+
+    def finish(self, columns: Columns, row: Value, sums: Value) -> None:
+        e, at = self.epilogue, columns.site._replace(row=row, loaded=dict(columns.site.loaded))
+        x = sums.to(e.sums)
+        if columns.term is not None:
+            x += columns.term
+        if columns.b_sums is not None:
+            x += self._column_term(at, columns.b_sums)
+        if e.layouts[Slot.B_ZERO] or e.b_offset:
+            a_sum = self.f.load(self.patch.row_terms + row * e.line_sums.itemsize, e.line_sums)
+            shortfall = self.depth * (self._zero(at, Slot.A_ZERO) + e.a_offset) - a_sum.to(e.sums)
+            x += (self._zero(at, Slot.B_ZERO) + e.b_offset) * shortfall
+        for operation in columns.operations:
             x = OPERATIONS[operation.name](at, x, operation)
+
+    def _column_term(self, at: Site, b_sums: Value) -> Value:
+        e = self.epilogue
+        return -(
+            (self._zero(at, Slot.A_ZERO) + (0 if e.folded else e.a_offset)) * b_sums.to(e.sums)
+        )
+
+    def _zero(self, at: Site, slot: Slot) -> Value:
+        e = self.epilogue
+        if e.layouts[slot] is None:
+            return self.f.constant(0, e.sums)
+        return at.read(slot).without_low_bits(e.shifts[slot - Slot.A_ZERO]).to(e.sums)

@@ -287,4 +287,5 @@ class Implicit(Tiled):
         readers = Reader.plain(a.result), plain.tile.b
         tile = WindowTile(target, self.dot, *readers, folds=plain.tile.folds, prefetches=False)
         fields: dict[str, Any] = vars(plain) | {"tile": tile, "pack_a": copy}
+        fields["fused"] = self._fused(problem, tile, plain.epilogue)
         return ImplicitDriver(**fields, stage=StageRows(target, copy))

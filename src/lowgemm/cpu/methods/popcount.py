@@ -119,7 +119,7 @@ class Popcount(Tiled):
 
     method = "popcount"
     sources = ("strided",)
-    widens = unpacks_in_tile = False
+    widens = unpacks_in_tile = fuses = False
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
         assert isinstance(dot, Differences) and dot.for_bytes  # noqa: PT018

@@ -146,15 +146,20 @@ class Tile(Routine):
         if self.folds:
             addresses = (t.column_sums + v * dot.lanes * I32.itemsize for v in range(width))
             starts = [f.load(x, I32, dot.lanes) * t.weight.to(I32) for x in addresses]
-        rows = range(0, height, dot.rows_together)
-        accs = [[f.variable(dot.for_rows(start)) for start in starts] for _ in rows]
-        self.sum(f, t, onward, height, accs)
-        finished = [
-            x for row in accs for x in zip(*(dot.rows_of(acc.get()) for acc in row), strict=True)
-        ]
-        results = [(t.sums + t.sums_stride * i, list(finished[i])) for i in range(height)]
+        finished = self.products(f, t, onward, height, starts)
+        results = [(t.sums + t.sums_stride * i, vectors) for i, vectors in enumerate(finished)]
         for adding in f.either(t.add.ne(0)):
             store_sums(f, results, adding, t.columns - (width - 1) * dot.lanes)
+
+    def products(
+        self, f: Function, t: TileCall, onward: Onward, height: int, starts: list[Value]
+    ) -> list[list[Value]]:
+        """Each row's vectors of sums."""
+        dot, rows = self.dot, range(0, height, self.dot.rows_together)
+        accs = [[f.variable(dot.for_rows(start)) for start in starts] for _ in rows]
+        self.sum(f, t, onward, height, accs)
+        by_row = (zip(*(dot.rows_of(acc.get()) for acc in row), strict=True) for row in accs)
+        return [list(vectors) for rows_of_acc in by_row for vectors in rows_of_acc][:height]
 
     def sum(
         self, f: Function, t: TileCall, onward: Onward, height: int, accs: list[list[Variable]]

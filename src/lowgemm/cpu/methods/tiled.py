@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import ClassVar
 
 from lowgemm.cpu import host
@@ -13,6 +14,7 @@ from lowgemm.cpu.isa.wide import is_widened
 from lowgemm.cpu.methods import cost
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.cost import COSTS
+from lowgemm.cpu.methods.fused import FusedTiles
 from lowgemm.cpu.methods.mirror import Mirror
 from lowgemm.cpu.methods.schedule import (
     UNLIMITED,
@@ -51,6 +53,8 @@ _TASKS_PER_THREAD = {
     "deep": 1,  # each task packs B anew for every slab, which few rows cannot pay for twice
 }
 _TALL_ROWS = 512
+# Up to this depth, and from these rows, fusing the epilogue gains enough to be worth compiling.
+_FUSED_GROUPS, _FUSED_ROWS = 256, 256
 _UNPACKING_CYCLES = (0.5, 1.5)  # for each vector, as counted: in the tile, and through scratch
 _ROW_WEIGHT_IF_TALL = 8
 
@@ -60,7 +64,7 @@ class Tiled(CpuKernel):
     reads_packed = True
     sources: ClassVar[tuple[str, ...]] = ("strided", "windows")
     deepest = 1 << 20  # of a slab
-    unpacks_in_tile = True
+    unpacks_in_tile = fuses = True
 
     @staticmethod
     def suits(isa: Isa, dot: Dot) -> bool:
@@ -266,6 +270,16 @@ class Tiled(CpuKernel):
             mirror=mirror if driver.triangular and problem.stores else None,
         )
 
+    def _fused(self, problem: Problem, tile: Tile, finish: Epilogue | None) -> FusedTiles | None:
+        dot, is_one_slab = self.dot, problem.k <= self.block(problem)[0]
+        pays = problem.k <= _FUSED_GROUPS * dot.group and problem.m >= _FUSED_ROWS
+        if not (finish and pays and is_one_slab and self.fuses and problem.stores):
+            return None
+        if dot.own_tile or dot.registers > 1 or finish.settle or self._is_triangular(problem):
+            return None
+        parts = replace(tile, folds=False, prefetches=False), replace(finish, folded=False)
+        return FusedTiles(self.target, parts)
+
     def driver(self, problem: Problem) -> TiledDriver:
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)
         in_place, finish, pack_b, expand = self.a_in_place(problem), None, None, None
@@ -313,5 +327,6 @@ class Tiled(CpuKernel):
             a_offset=a.offset,
             finishes_tiles=finish is not None and (triangular or drains),
             strip_unit=dot.strip_unit,
+            fused=self._fused(problem, tile, finish),
             triangular=triangular,
         )

@@ -10,6 +10,7 @@ from lowgemm.cpu.codegen import FLAG, Function, Value
 from lowgemm.cpu.epilogue.site import Patch
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.methods.driver import Driver, Slab, Task
+from lowgemm.cpu.methods.fused import FusedTiles
 from lowgemm.cpu.methods.schedule import ceil_div
 from lowgemm.cpu.methods.tile import Onward, Tile, strips
 from lowgemm.cpu.operands import panels
@@ -45,6 +46,7 @@ class TiledDriver(Driver):
     a_offset: int
     finishes_tiles: bool  # as opposed to whole bands
     strip_unit: int
+    fused: FusedTiles | None
     triangular: bool  # whether tiles below the diagonal are left out
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
@@ -64,10 +66,41 @@ class TiledDriver(Driver):
                     row_terms = task.row_terms + first * self.dot.line_sums.itemsize
                     band = band._replace(row_terms=row_terms)
                 task.report(rows * task.columns * (1 + self.triangular), slab.depth)
-                self._multiply_band(f, task, item, slab, band, b, copies)
-                if not self.finishes_tiles:
-                    with f.when(slab.last):
-                        task.finish(item, band)
+                a = self.band_of_a(f, task, item, slab, band, copies)
+                if self.fused:
+                    band, a = self._fuse(f, task, item, slab, band, a, b)
+                with f.when(band.rows > 0):
+                    self._multiply_band(f, task, item, slab, band, a, b, copies)
+                    if not self.finishes_tiles:
+                        with f.when(slab.last):
+                            task.finish(item, band)
+
+    def _fuse(
+        self,
+        f: Function,
+        task: Task,
+        item: Value,
+        slab: Slab,
+        band: Patch,
+        a: tuple[Value, Value],
+        b: BlockOfB,
+    ) -> tuple[Patch, tuple[Value, Value]]:
+        """Returns the rest of the band, and its rows of A."""
+        assert self.fused
+        dot, zero = self.dot, f.constant(0)
+        rows = (band.columns % dot.lanes).eq(0).select(band.rows - band.rows % dot.rows, 0)
+        with f.when(rows > 0):
+            call = TileCall(
+                rows, band.columns, slab.depth, *a, b.first, band.sums, zero, zero, b.sums, zero
+            )
+            ahead = self.ahead(task, task.rows_of_a(item, slab, band.row, rows), band.columns)
+            onward = Onward(b.column_bytes * dot.columns, *ahead, unwanted=zero)
+            place = {"job": task.job, "block": task.block, "item": item, "patch": band}
+            f.run(self.fused, t=call, onward=onward, **place)
+        return band.part(dot, rows, band.rows - rows, zero, band.columns), (
+            a[0] + rows * a[1],
+            a[1],
+        )
 
     def slabs(self, task: Task) -> Iterator[Slab]:
         return task.slabs()
@@ -79,11 +112,11 @@ class TiledDriver(Driver):
         item: Value,
         slab: Slab,
         band: Patch,
+        rows_of_a: tuple[Value, Value],
         b: BlockOfB,
         copies: Value,
     ) -> None:
-        dot = self.dot
-        a, a_stride = self.band_of_a(f, task, item, slab, band, copies)
+        dot, (a, a_stride) = self.dot, rows_of_a
         weight = slab.last.select(-self.a_offset, 0)
         # One call takes a row of tiles, or a column of them where rows would be very short work.
         few = (slab.depth <= 16 * dot.group).select(3, 1) * dot.columns

@@ -206,7 +206,7 @@ class WinogradDriver(TiledDriver):
 class Winograd(Tiled):
     method = "winograd"
     deepest = _MAX_DEPTH
-    widens = unpacks_in_tile = False
+    widens = unpacks_in_tile = fuses = False
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
         super().__init__(isa, replace(dot, rows=ROWS))
