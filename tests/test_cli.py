@@ -55,7 +55,7 @@ def test_bench_writes_its_figures_and_a_chart(tmp_path):
 def test_verify_passes_and_reports_a_wrong_element(capsys, monkeypatch):
     arguments = ["verify", "--kernel", "portable_int8"]
     assert main(arguments) == 0
-    assert "3 kernels right, 0 wrong" in capsys.readouterr().out
+    assert "6 kernels right, 0 wrong" in capsys.readouterr().out
 
     def off_by_one(*args, right=reference.matmul, **options):
         result = right(*args, **options)

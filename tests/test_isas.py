@@ -13,15 +13,21 @@ from support import python
 
 import lowgemm as lg
 from lowgemm.cpu import catalog, host, isa
-from lowgemm.cpu.binding import entry, flat_buffers, tensors
+from lowgemm.cpu.attention.method import Attending
+from lowgemm.cpu.binding import entry, flat_buffers, programs, progress, tensors
 from lowgemm.cpu.codegen import Target, compiler
+from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
+from lowgemm.cpu.methods.implicit import Implicit
 from lowgemm.cpu.methods.popcount import Popcount
 from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
 from lowgemm.cpu.methods.winograd import Winograd
+from lowgemm.cpu.methods.winograd_stream import PairedStreaming
 from lowgemm.cpu.operands.scan import Scan
+from lowgemm.cpu.program.execute import Execute
+from lowgemm.model.epilogue import Source, Window
 from lowgemm.model.formats import I64
 from lowgemm.model.ranges import Range
 
@@ -104,13 +110,23 @@ def driver(name, family, method=Tiled, dtype=None, **options):
         problem = dataclasses.replace(problem, spans=(Range(-1, 1), Range(0, 2)))
     if method is Streaming:  # without groups, it has the tile of `Tiled`
         problem = lg.Linear(np.ones((9, 200)), bits=4).plan(np.ones((200, 200), "f4")).problem
+    if method is PairedStreaming or (method is Streaming and family == "int7"):
+        problem = lg.Linear(np.ones((99, 200)), bits=7).plan(np.ones((200, 200), "f4")).problem
+    if method in (Implicit, Depthwise):
+        window = Window((3, 3), channels=64 if method is Implicit else 1, padded_width=64)
+        problem = dataclasses.replace(
+            problem, k=9 * window.channels, source=Source(method.sources[0], window=window)
+        )
+    if method is Attending:
+        x = np.ones((200, 64), "f4")
+        problem = lg.plan_attention(x, x, x, bits=8 if family == "int8" else None).problem
     return method(ISAS[name], dot_of(name, family)).schedule(problem.rounded()).driver
 
 
 def inner_loop(name, family, method=Tiled):
     """The lines of the micro-kernel's busiest loop."""
     parts, (instruction, _) = driver(name, family, method).callees(), LOOPS[name][family]
-    routine = parts.get("tile") or parts[method.method]
+    routine = parts.get("tile") or parts.get("score_tile") or parts[method.method]
     text = compiler.assembly(routine, f"{routine.target.architecture}-unknown-linux-gnu")
     loops = re.findall(r"^(\.LBB\w+):.*\n((?:\t.*\n)+?\t(?:j\w+|b\.\w+)\t\1)$", text, re.MULTILINE)
     return max((body for _, body in loops), key=lambda body: body.count(instruction)).splitlines()
@@ -118,7 +134,11 @@ def inner_loop(name, family, method=Tiled):
 
 def is_offered(name, family, method):
     if method is Streaming:  # whether it is depends on this machine's own layout
-        return family == "int8" and not dot_of(name, family).tiled_only
+        return family == "int7" or (family == "int8" and not dot_of(name, family).tiled_only)
+    if method is PairedStreaming:
+        return Winograd.suits(ISAS[name], dot_of(name, family))
+    if method is Depthwise:  # its loop has branches
+        return False
     return method.suits(ISAS[name], dot_of(name, family))
 
 
@@ -208,8 +228,16 @@ def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
     ]
     if is_offered(name, "int8", Streaming):
         routines += [driver(name, "int8", Streaming)]
+    for method in (Implicit, Depthwise, Attending, PairedStreaming):
+        families = [x.name for x in each.dots if x.name in ("int8", "float32", "bfloat16")]
+        routines += [
+            driver(name, x, method)
+            for x in families
+            if is_offered(name, x, method) or (method is Depthwise and not each.dots[0].tiled_only)
+        ]
     if each.name == "portable":
         routines += [
+            programs.RunProgram(each.target, Execute.of(each.target), progress.Poll(each.target)),
             entry.Entry.of(each.target),
             tensors.ReadTensor(each.target),
             flat_buffers.AsMatrix(each.target),

@@ -84,3 +84,44 @@ def test_it_has_that_rounding_and_no_other(operator, resolver, rounding, scales)
         assert_array_equal(ours[rounding], theirs)
         matching &= {name for name in ROUNDINGS if (ours[name] == theirs).all()}
     assert matching == {rounding}
+
+
+@pytest.mark.parametrize(
+    ("resolver", "rounding"), [("AUTO", "half_even"), ("BUILTIN_REF", "double")]
+)
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_convolutions_have_the_same_bits(depthwise, resolver, rounding):
+    rng = seeded(depthwise)
+    for _ in range(12):
+        window, stride, dilation = rng.integers(1, (5, 3, 3), (2, 3)).T.tolist()
+        channels, padding = int(rng.choice([3, 16, 21])), str(rng.choice(["same", "valid"]))
+        filters, groups = (2 * channels, channels) if depthwise else (19, 1)
+        x = rng.integers(-128, 128, (2, 11, 12, channels), np.int8)
+        w = rng.integers(-127, 128, (filters, *window, channels // groups), np.int8)
+        bias = rng.integers(-9999, 9999, filters, np.int32)
+        sx, sw, sy = (
+            np.float32(0.731),
+            rng.uniform(1e-4, 2e-3, filters).astype("f4"),
+            np.float32(0.917),
+        )
+        stage = lg.Requantize(
+            sx * sw / sy if resolver == "AUTO" else np.float64(sx) * sw / sy,
+            zero=-2,
+            rounding=rounding,
+        )
+        steps = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
+        ours = lg.conv2d(x, w, x_zero=3, bias=bias, output=stage, **steps)
+
+        options = (
+            schema.DepthwiseConv2DOptionsT(depthMultiplier=2)
+            if depthwise
+            else schema.Conv2DOptionsT()
+        )
+        options.strideH, options.strideW = stride
+        options.dilationHFactor, options.dilationWFactor = dilation
+        options.padding = getattr(schema.Padding, padding.upper())
+        weight = (w.swapaxes(0, 3), sw, 0, 3) if depthwise else (w, sw, 0, 0)
+        tensors = (x, sx, 3, 0), weight, (bias, sx * sw, 0, 0), (ours, sy, -2, 0)
+        assert_array_equal(
+            ours, run("DEPTHWISE_" * depthwise + "CONV_2D", options, resolver, *tensors)
+        )

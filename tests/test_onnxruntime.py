@@ -9,14 +9,14 @@ from support import seeded, values
 import lowgemm as lg
 
 
-def run(op, result_type, *inputs, domain=""):
+def run(op, result_type, *inputs, domain="", **attributes):
     onnxruntime, helper = originals.module("onnxruntime"), originals.module("onnx.helper")
     feed, kind = (
         {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)},
         helper.np_dtype_to_tensor_dtype,
     )
     graph = helper.make_graph(
-        [helper.make_node(op, list(feed), ["y"], domain=domain)],
+        [helper.make_node(op, list(feed), ["y"], domain=domain, **attributes)],
         op,
         [helper.make_tensor_value_info(name, kind(x.dtype), x.shape) for name, x in feed.items()],
         [helper.make_tensor_value_info("y", kind(np.dtype(result_type)), None)],
@@ -50,3 +50,46 @@ def test_integer_requantized_and_float_results(seed, b_type):
         "MatMulIntegerToFloat", np.float32, a, b, sa, sb, za, zb, bias, domain="com.microsoft"
     )
     assert_allclose(ours(lg.Dequantize(sb, row_scale=sa, bias=bias)), theirs, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 16])
+def test_convolutions_have_the_same_bits(groups):
+    rng = seeded(groups)
+    for _ in range(8):
+        window, stride, dilation, *padding = rng.integers(1, (5, 3, 3, 3, 3), (2, 5)).T.tolist()
+        x, w = (
+            values(rng, np.uint8, 2, 11, 12, 16) >> 1,
+            values(rng, np.uint8, 32, *window, 16 // groups),
+        )
+        zx, zw, zy, bias = (
+            np.uint8(60),
+            np.uint8(121),
+            np.uint8(131),
+            values(rng, np.int16, 32).astype("i4"),
+        )
+        sx, sw, sy = np.float32(0.02), rng.uniform(0.001, 0.01, 32).astype("f4"), np.float32(0.11)
+        ours = {
+            "stride": stride,
+            "dilation": dilation,
+            "padding": padding,
+            "groups": groups,
+            "x_zero": zx,
+            "w_zero": zw,
+        }
+        theirs = {
+            "strides": stride,
+            "dilations": dilation,
+            "pads": np.ravel(padding, "F").tolist(),
+            "group": groups,
+        }
+        images, filters = (np.moveaxis(each, 3, 1).copy() for each in (x, w))
+
+        sums = run("ConvInteger", np.int32, images, filters, zx, zw, **theirs)
+        assert_array_equal(lg.conv2d(x, w, **ours), np.moveaxis(sums, 1, 3))
+        result = run(
+            "QLinearConv", np.uint8, images, sx, zx, filters, sw, zw, sy, zy, bias, **theirs
+        )
+        stage = lg.Requantize(sx * sw / sy, zero=zy, dtype=np.uint8)
+        assert_array_equal(
+            lg.conv2d(x, w, bias=bias, output=stage, **ours), np.moveaxis(result, 1, 3)
+        )

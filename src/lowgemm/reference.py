@@ -9,10 +9,11 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.model import formats
+from lowgemm.model.filter_weights import FilterWeights
 from lowgemm.model.formats import BITS, I64, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
-from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard
+from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard, levels
 from lowgemm.model.windows import Convolution
 
 
@@ -96,6 +97,34 @@ def conv2d(
     )
     nothing = np.empty((*sizes.pixels, 0), x.dtype), np.empty((0, len(w)), w.dtype)
     return matmul(*nothing, bias=total, **options)
+
+
+def attention(
+    q: npt.ArrayLike,
+    k: npt.ArrayLike,
+    v: npt.ArrayLike,
+    *,
+    mask: npt.ArrayLike | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    """What `lowgemm.attention` must come close to, in float64."""
+    q, k, v = (np.asarray(x).astype(np.float64) for x in (q, k, v))
+    if q.ndim > 2:
+        k, v = (
+            x.repeat(q.shape[-3] // max(x.shape[-3], 1), -3) if x.ndim > 2 else x for x in (k, v)
+        )
+    scores = q @ k.mT * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    if mask is not None:
+        mask = np.asarray(mask)
+        scores = scores + (
+            np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
+        )
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    with np.errstate(all="ignore"):
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min))
+        return np.asarray(weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1))
 
 
 def exact_sum(*arguments: npt.ArrayLike) -> Array:
@@ -222,7 +251,9 @@ def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     rows = (x * gain * weights.balance).astype(np.float32)
     rows = hadamard(rows) if weights.rotated else rows
     largest = abs(rows).max(1, keepdims=True, initial=LEAST_ROW_RANGE)
-    scale = np.where(np.isfinite(largest), largest / 127, np.nan).astype(np.float32)
+    scale = np.where(np.isfinite(largest), largest / levels(weights.bits), np.nan).astype(
+        np.float32
+    )
     return np.nan_to_num(np.rint(rows * (1 / scale))).astype(np.int8), scale / gain
 
 
@@ -234,6 +265,21 @@ def linear(weights: Weights, x: Array) -> Array:
         shift = x.astype(np.float64) @ weights.mean[:, None] * weights.centred
         real = sums * scale * weights.scale + shift + weights.bias
         return np.asarray(activate(weights.activation, real))
+
+
+def conv_layer(weights: FilterWeights, x: Array) -> Array:
+    """What `Conv2d` must return for finite images, up to the rounding of its float32 results."""
+    form, x, axes = weights.form, x.astype(np.float32), (1, 2, 3)
+    sizes = Convolution.trusting(x.shape, *form[:5])
+    skips = form.shape[1:3] == (1, 1) and not sizes.is_padded  # only the pixels that it reads count
+    seen = x[:, :: form.stride[0], :: form.stride[1]] if skips else x
+    low, high = seen.min(axes, keepdims=True, initial=0), seen.max(axes, keepdims=True, initial=0)
+    steps = np.float32(2 * form.levels)
+    scale = np.maximum(high / steps - low / steps, np.float32(2.0**-126))
+    codes = np.rint(x.clip(low, high) * (1 / scale)).astype(np.int16)
+    options = {name: getattr(form, name) for name in ("stride", "padding", "dilation", "groups")}
+    real = conv2d(codes, weights.codes, **options) * scale.astype(np.float64) * weights.scale
+    return np.asarray(activate(form.activation, real + weights.bias))
 
 
 def activate(name: str | None, x: Array) -> Any:

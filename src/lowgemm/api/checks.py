@@ -86,7 +86,7 @@ def checked(call: Call) -> Call:
     )
 
 
-def layer_input(x: Any, depth: int) -> Any:
+def layer_floats(x: Any) -> Any:
     if formats.find(x.dtype) not in (F32, F16, BF16):
         if "float" not in str(x.dtype):
             raise TypeError(f"x must hold floats, got type {x.dtype}; for integers call matmul")
@@ -94,6 +94,11 @@ def layer_input(x: Any, depth: int) -> Any:
             raise TypeError(f"on a GPU, x must be float32, float16 or bfloat16, got {x.dtype}")
         with standard_floats():
             x = x.astype(np.float32)
+    return x
+
+
+def layer_input(x: Any, depth: int) -> Any:
+    x = layer_floats(x)
     if x.shape[-1:] != (depth,) or x.ndim > MAX_DIMENSIONS:
         raise ValueError(
             f"x must have shape (..., {depth}), in at most {MAX_DIMENSIONS} dimensions; "

@@ -18,7 +18,7 @@ import numpy as np
 from lowgemm.model import formats
 from lowgemm.model.formats import E2M1, Array
 from lowgemm.model.quantized import Quantized
-from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, zero_steps
+from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, levels, zero_steps
 
 _CHUNK = 1 << 16  # weights handled at once, so that temporaries stay in cache
 _LEAST_BALANCE = 1e-2  # of the greatest; a dead column must not blow its weights up
@@ -102,7 +102,7 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         residual *= 1 / np.where(size, size, 1)[:, None]
         plain = residual.astype(np.float32) / divisor
         plain = np.ascontiguousarray(hadamard(plain)) if rotated else plain
-        step = abs(plain).max(1, initial=0) / 127 * size
+        step = abs(plain).max(1, initial=0) / levels(bits) * size
         # A subnormal scale is coarse, and must be rounded up for the codes to fit.
         scale[part] = np.where(size, step + _LEAST_SCALE, 0)
         plain *= (size / np.maximum(scale[part], _LEAST_SCALE)).astype(np.float32)[:, None]
@@ -227,3 +227,11 @@ def check_group(group: int | None, depth: int) -> int:
     if not group or group % GROUP_UNIT:
         raise ValueError(f"group must be a positive multiple of {GROUP_UNIT}, got {group}")
     return group
+
+
+def check_bits(bits: Any, group: int | None) -> int:
+    if isinstance(bits, bool) or bits not in (8, 7, 4):
+        raise ValueError(f"bits must be 8, 7 or 4, got {bits!r}")
+    if bits == 7 and group is not None:
+        raise ValueError(f"7 bits are for speed, which groups would cost; got group={group!r}")
+    return int(bits)

@@ -8,11 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from lowgemm.api import checks
+from lowgemm.api.copying import channels_last
 from lowgemm.api.filters import Filters, as_columns
 from lowgemm.api.matmul import CONTEXT
 from lowgemm.api.plan import BoundPlan
 from lowgemm.cpu.backend import CPU
-from lowgemm.cpu.binding import entry, shaping, transposing
+from lowgemm.cpu.binding import entry, shaping
 from lowgemm.dispatch import planning, routes
 from lowgemm.dispatch.registry import Choice
 from lowgemm.model.arguments import as_array, integers
@@ -83,7 +84,7 @@ def convolve(base: Context, x: Any, w: Any, steps: tuple[Any, ...], rest: tuple[
                 _contexts.clear()
             _contexts[key] = context
         if isinstance(call.a, Windows) and call.a.image.strides[3] != call.a.image.itemsize:
-            call = call._replace(a=Windows(transposing.contiguous(call.a.image, 3), sizes))
+            call = call._replace(a=Windows(channels_last(call.a.image, base), sizes))
         context = context._replace(for_torch=adopted.for_torch)
         if (result := CPU.repeat(call, context)) is None:
             result = routes.run(CPU, checks.checked(call), context)

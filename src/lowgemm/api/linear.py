@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +12,21 @@ import numpy.typing as npt
 
 from lowgemm.api import conditioning, multiply
 from lowgemm.api.checks import layer_input
+from lowgemm.api.layer import Layer, checked_finish
 from lowgemm.api.plan import Plan, plan
 from lowgemm.cpu.binding import entry
 from lowgemm.cpu.layer_memory import Memory
 from lowgemm.dispatch import backends
 from lowgemm.dispatch.registry import Choice
 from lowgemm.model import devices
-from lowgemm.model.arguments import as_array, count, one_of
+from lowgemm.model.arguments import as_array, count
 from lowgemm.model.call import Context
-from lowgemm.model.epilogue import STORE, Operation, Source
+from lowgemm.model.epilogue import STORE, Operation
 from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.formats import Array
 from lowgemm.model.packed import PackedMatrix
-from lowgemm.model.quantized import Quantized, check_bits, float32_range
-from lowgemm.model.stages import ACTIVATIONS, Frozen, Stage, activating
+from lowgemm.model.quantized import Quantized, float32_range
+from lowgemm.model.stages import Stage, activating
 from lowgemm.model.weights import MAX_FEATURES, Weights
 
 _CONTEXT = Context({})
@@ -34,7 +34,7 @@ _DEFAULT_GROUP = 32  # at 4 bits
 _RESTORE = Operation("restore", ("scale", "centred", "bias"))
 
 
-class Linear(Frozen):
+class Linear(Layer):
     """`activation(x @ weight.T + bias)`, with the weight and each row of `x` quantized.
 
     A row's result depends on that row alone. A NaN or an infinity makes its whole row NaN.
@@ -42,7 +42,7 @@ class Linear(Frozen):
 
     Args:
         weight: Of shape (out, in). A `Quantized` one is used as it is given.
-        bits: 8, or 4, which is lossy.
+        bits: 8; 7, which is faster for many rows; or 4, which is lossy.
         group: Give each run of this many inputs its own scale; a multiple of 8. At 4 bits it
             defaults to 32.
         activation: "relu", "relu6", "gelu", "gelu_tanh" or "silu".
@@ -52,9 +52,8 @@ class Linear(Frozen):
     __module__ = "lowgemm"
     in_features: int
     out_features: int
-    bits: int
     group: int | None
-    activation: str | None
+    _memory_type, _weights_type = Memory, Weights
     _memory: Memory
     _matrix: PackedMatrix
     _stage: Stage
@@ -78,7 +77,7 @@ class Linear(Frozen):
                 f"got {matrix.shape}"
             )
         rows, depth = matrix.shape
-        rest = _checked(rows, bias, activation)
+        rest = checked_finish(rows, bias, activation)
         if isinstance(matrix, Quantized):
             if bits not in (8, matrix.bits) or group not in (None, matrix.group):
                 raise ValueError(
@@ -86,24 +85,16 @@ class Linear(Frozen):
                 )
             self._hold(Memory.of(conditioning.from_quantized(matrix, **rest)))
             return
-        if check_bits(bits) == 4 and group is None:
+        if conditioning.check_bits(bits, group) == 4 and group is None:
             group = _DEFAULT_GROUP
         size = 0 if group is None else conditioning.check_group(count("group", group), depth)
         self._hold(Memory.of(conditioning.from_floats(matrix, bits, size, condition, **rest)))
 
     def _hold(self, memory: Memory) -> None:
-        if "_memory" in vars(self):
-            raise AttributeError("Linear is immutable")
+        super()._hold(memory)
         form = memory.form
-        self._set(_memory=memory, _matrix=memory.matrix(), _stage=_stage(memory), _on_devices={})
-        self._set(in_features=form.depth, out_features=form.rows, activation=form.activation)
-        self._set(bits=form.bits, group=form.group or None)
-
-    @classmethod
-    def _holding(cls, memory: Memory) -> Linear:
-        layer = cls.__new__(cls)
-        layer._hold(memory)
-        return layer
+        self._set(_matrix=memory.matrix(), _stage=_stage(memory), _on_devices={})
+        self._set(in_features=form.depth, out_features=form.rows, group=form.group or None)
 
     def __call__(self, x: npt.ArrayLike) -> Any:
         """float16 and bfloat16 give their own type, and other types give float32."""
@@ -137,53 +128,15 @@ class Linear(Frozen):
         return self._on_devices[device]
 
     @property
-    def nbytes(self) -> int:
-        """The memory that it holds."""
-        return self._memory.data.nbytes
-
-    @property
     def bias(self) -> Array:
         """A read-only copy."""
         return np.frombuffer(self._memory.vector("bias").tobytes(), np.float32)
 
     @standard_floats()
-    def dequantize(self) -> Array:
-        """The float32 weight that the layer stands for."""
-        return self._memory.weights().dequantize()
-
-    @standard_floats()
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Linear:
         """A layer with the same quantized weight, and this bias and activation."""
-        rest = _checked(self.out_features, bias, activation)
+        rest = checked_finish(self.out_features, bias, activation)
         return self._holding(Memory.of(dataclasses.replace(self._memory.weights(), **rest)))
-
-    def state_dict(self) -> dict[str, Array]:
-        """Copies, in plain arrays, that restore it on any CPU, in this and every later version."""
-        return self._memory.weights().state()
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> Linear:
-        return cls._holding(Memory.of(Weights.from_state(state)))
-
-    __getstate__ = state_dict
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self._hold(Memory.of(Weights.from_state(state)))
-
-    def as_bytes(self) -> Array:
-        """The whole layer, as the one array that it runs from. It must not be written to."""
-        return self._memory.data
-
-    @classmethod
-    def from_bytes(cls, data: Array) -> Linear:
-        """The reverse of `as_bytes`. It shares `data`, unless that is for another kind of CPU."""
-        memory = Memory(data)
-        return cls._holding(memory if memory.form.is_native else Memory.of(memory.weights()))
-
-    @staticmethod
-    def fingerprint(data: Array) -> bytes:
-        """A few bytes that differ between any two different results of `as_bytes`."""
-        return Memory(data).header
 
     def __repr__(self) -> str:
         options = {"bits": self.bits, "group": self.group, "activation": self.activation}
@@ -194,8 +147,7 @@ class Linear(Frozen):
 def _stage(memory: Memory, bare: bool = False) -> Stage:
     operations = [_RESTORE, *activating(None if bare else memory.form.activation), STORE]
     vectors = {name: memory.vector(name) for name in _RESTORE.operands[: 2 if bare else 3]}
-    source = Source("quantizing", memory.form.rotated)
-    return Stage(operations, None, source, memory.for_source(), **vectors)
+    return Stage(operations, None, memory.form.source, memory.for_source(), **vectors)
 
 
 def _readable(x: Any) -> Any:
@@ -207,13 +159,3 @@ def _readable(x: Any) -> Any:
     if not (x.is_cpu or x.is_cuda):
         raise ValueError(f"x is on {x.device}, but a layer runs on the CPU or a CUDA device")
     return x.detach()
-
-
-def _checked(rows: int, bias: npt.ArrayLike | None, activation: str | None) -> dict[str, Any]:
-    offsets = np.zeros(rows) if bias is None else float32_range("bias", bias)
-    if offsets.shape not in ((), (rows,)):
-        raise ValueError(f"bias must have shape ({rows},), got {offsets.shape}")
-    return {
-        "bias": np.broadcast_to(offsets, rows).astype(np.float32),
-        "activation": one_of("activation", activation, (None, *ACTIVATIONS)),
-    }

@@ -1,6 +1,8 @@
 """The names of `lowgemm` that need the kernel generator, and so are loaded at their first use."""
 
+from lowgemm.api.attention import attention, plan_attention
 from lowgemm.api.bits import Bits
+from lowgemm.api.conv_layer import Conv2d
 from lowgemm.api.convolution import conv2d, plan_conv2d
 from lowgemm.api.filters import Filters, pack_filters
 from lowgemm.api.linear import Linear
@@ -14,10 +16,12 @@ from lowgemm.dispatch.registry import kernels, register, unregister
 
 __all__ = [
     "Bits",
+    "Conv2d",
     "Filters",
     "Linear",
     "Packed",
     "Plan",
+    "attention",
     "conv2d",
     "get_num_threads",
     "kernels",
@@ -25,6 +29,7 @@ __all__ = [
     "pack",
     "pack_filters",
     "plan",
+    "plan_attention",
     "plan_conv2d",
     "quantize",
     "register",

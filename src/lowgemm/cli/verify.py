@@ -7,7 +7,7 @@ import importlib.util
 import itertools
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -20,6 +20,7 @@ from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.model import formats
 from lowgemm.model.formats import Array
 from lowgemm.model.ranges import Range
+from lowgemm.model.weights import Weights
 
 # For each family: operand types that need it, and the options under which it may run.
 _FAMILIES: dict[str, tuple[list[str], dict[str, Any]]] = {
@@ -91,14 +92,71 @@ def _can_be_made(pair: str) -> bool:
     return all(formats.BY_NAME[name].is_named for name in pair.split() if "float" in name)
 
 
-def _failures(kernel: CpuKernel) -> Iterator[str]:
+class _Trial(NamedTuple):
+    plan: lg.Plan
+    arrays: tuple[Any, ...]
+    expected: Array
+    error: float = 0
+
+
+def _products(kernel: CpuKernel) -> Iterator[_Trial]:
     for a, b, options in _cases(kernel):
-        plan = lg.plan(a, b, kernel=kernel, **options)
-        actual, expected = plan(a, b), reference.matmul(a, b, **options)
-        if len(wrong := np.argwhere(actual != expected)):
+        yield _Trial(
+            lg.plan(a, b, kernel=kernel, **options), (a, b), reference.matmul(a, b, **options)
+        )
+
+
+def _convolutions(kernel: CpuKernel) -> Iterator[_Trial]:
+    rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[kernel.name.split("_")[1]]
+    groups, (first, second) = 70 if kernel.method == "depthwise" else 1, pairs[0].split()
+    channels, options = 128 if groups == 1 else groups, options | {"padding": 1, "groups": groups}
+    x = _values(rng, first, (2 * 9 * 11, channels)).reshape(2, 9, 11, -1)
+    w = _values(rng, second, (70, 9 * channels // groups)).reshape(70, 3, 3, -1)
+    if kernel.dot.b_values:
+        x, w = x > 0, w > 0
+    yield _Trial(
+        lg.plan_conv2d(x, w, kernel=kernel, **options), (x, w), reference.conv2d(x, w, **options)
+    )
+
+
+def _attentions(kernel: CpuKernel) -> Iterator[_Trial]:
+    rng, family = np.random.default_rng(0), kernel.dot.name
+    dtype, bits = ("float32", 8) if family == "int8" else (family, None)
+    for queries in [300] + [1] * (family == "float32"):
+        arrays = tuple(
+            rng.standard_normal((2, n, 40), np.float32).astype(dtype) for n in (queries, 300, 300)
+        )
+        plan = lg.plan_attention(*arrays, causal=queries > 1, bits=bits, kernel=kernel)
+        expected = reference.attention(*arrays, causal=queries > 1)
+        yield _Trial(plan, arrays, expected, 1e-5 if family == "float32" else 0.08)
+
+
+def _layers(kernel: CpuKernel) -> Iterator[_Trial]:
+    rng = np.random.default_rng(0)
+    for m, n, k in _SHAPES:
+        layer, x = (
+            lg.Linear(rng.standard_normal((n, k)), bits=7),
+            rng.standard_normal((m, k), np.float32),
+        )
+        expected = reference.linear(Weights.from_state(layer.state_dict()), x)
+        yield _Trial(layer.plan(x, kernel=kernel), (x,), expected, 1e-3)
+
+
+def _failures(kernel: CpuKernel) -> Iterator[str]:
+    own = {"implicit": _convolutions, "depthwise": _convolutions, "attention": _attentions}
+    is_for_layers = kernel.method == "paired" or (kernel.method == "stream" and kernel.dot.b_values)
+    for plan, arrays, expected, error in (
+        _layers if is_for_layers else own.get(kernel.method, _products)
+    )(kernel):
+        actual = plan(*arrays)
+        if len(
+            wrong := np.argwhere(
+                ~(abs(actual - expected) <= error) if error else actual != expected
+            )
+        ):
             first = tuple(wrong[0].tolist())
             yield (
-                f"{plan.problem} with {sorted(options)}: {len(wrong)} of {actual.size} wrong; "
+                f"{plan.problem}: {len(wrong)} of {actual.size} wrong; "
                 f"at {first}, got {actual[first]} for {expected[first]}"
             )
 
@@ -109,7 +167,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"no kernel's name contains {arguments.kernel!r}")
     if importlib.util.find_spec("ml_dtypes"):
         importlib.import_module("ml_dtypes")
-    unchecked = [kernel for kernel in kernels if next(_cases(kernel), None) is None]
+    unchecked = [kernel for kernel in kernels if not _can_be_made(kernel.dot.name)]
     kernels = [kernel for kernel in kernels if kernel not in unchecked]
     print(info.report(), end="\n\n", flush=True)  # first, in case a kernel crashes
     start, failed = time.perf_counter(), 0

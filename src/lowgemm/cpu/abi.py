@@ -13,6 +13,10 @@ from lowgemm.model.geometry import MAX_DIMENSIONS, Slot
 MAX_BATCH_AXES = MAX_DIMENSIONS - 2
 SLOTS = Slot.PARAMETERS + 7  # with more, a `Job` would not fit the 4 KB frame that Windows allows
 
+# A loop's job has no more batch axes than `INNER`. Its inner axes come next in the same lists, and
+# from `INDEXED` on, a view has the size and the stride of each axis that its formula indexes.
+INNER, INDEXED = 12, 20
+
 # Taking the GIL back can cost the 5 ms for which another thread may keep it.
 POLL_MS = 100
 
@@ -106,6 +110,7 @@ class Notes(Structure):
         ("packed", Origin),  # last, within one slab
         ("kept", Origin),  # rows of A, in all slabs
         ("unreported", c_int64),  # products
+        ("series", c_int64),  # of the job that wrote them
     )
 
 
@@ -159,6 +164,8 @@ class Stop(enum.IntFlag):
 
     BY_POLL = 1
     MAY_NOT_FIT = 2  # an overflow check did not pass
+    BAD_INDEX = 4
+    NOT_FOR_THESE = 8  # a program was made for other inputs
 
 
 TASKS = (
@@ -191,6 +198,7 @@ class Job(Structure):
         ("transposed", c_int64),  # whether the sizes and views now stand for b.T @ a.T
         ("for_source", c_void_p),  # what the source of A's rows needs, in its own layout
         ("group", c_int64),  # how many values along K share a scale of B
+        ("series", c_int64),  # if not 0, jobs with this number have one A, and keep its packed rows
         ("scratch", c_void_p),
         ("scratch_stride", c_int64),  # from one thread's to the next
         *_integers("row_blocks", "column_blocks", "item_blocks"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from lowgemm.cpu import host, isa
+from lowgemm.cpu.attention.method import Attending
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
@@ -14,8 +15,20 @@ from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
 from lowgemm.cpu.methods.winograd import Winograd
+from lowgemm.cpu.methods.winograd_stream import PairedStreaming
 
-METHODS = (Sweeping, DotProducts, Tiled, Winograd, Popcount, Streaming, Implicit, Depthwise)
+METHODS = (
+    Sweeping,
+    DotProducts,
+    Tiled,
+    Winograd,
+    Popcount,
+    Streaming,
+    PairedStreaming,
+    Implicit,
+    Depthwise,
+    Attending,
+)
 
 
 @functools.cache

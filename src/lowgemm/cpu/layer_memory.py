@@ -21,11 +21,12 @@ from lowgemm.cpu.operands import grouped, panels
 from lowgemm.cpu.operands.grouped import GroupedLayout
 from lowgemm.cpu.operands.packed import Panels, aligned
 from lowgemm.cpu.operands.panels import round_up
-from lowgemm.model.formats import BOOL, F16, F32, I8, Array
-from lowgemm.model.weights import HADAMARD, NUMBERED_ACTIVATIONS, Weights, is_valid_form
+from lowgemm.model.epilogue import Source
+from lowgemm.model.formats import BOOL, F16, F32, I7, I8, Array, Format
+from lowgemm.model.weights import HADAMARD, NUMBERED_ACTIVATIONS, Weights, is_valid_form, levels
 
 # Saved graphs hold these bytes, so any change to what they mean needs a new number.
-_VERSION = 1
+_VERSION = 2
 _SCALE_TYPES = {x.itemsize: x for x in (F16, F32)}
 
 
@@ -39,7 +40,10 @@ class Header(Structure):
         ("rotated", c_int32),
         ("activation", c_int32),
         ("group_scale_bytes", c_int32),
-        ("layout", c_int32 * 6),  # see `_layout`
+        ("layout", c_int32 * 6),  # see `layout_of`
+        # Digests, for compiled graphs: of the fields above, and of how it quantizes its rows.
+        ("kind", c_int64),
+        ("inputs", c_int64),
         ("digest", c_uint8 * 32),  # of all the rest, so that equal headers mean equal layers
     )
 
@@ -57,11 +61,19 @@ _VECTORS = {
 }
 
 
-def _native_dot(group: int) -> Dot:
-    return grouped.dot() if group else isa.packer(I8)[1]
+def _stored(bits: int) -> Format:
+    return I7 if bits == 7 else I8
 
 
-def _layout(dot: Dot) -> tuple[int, ...]:
+def _native_dot(group: int, bits: int) -> Dot:
+    return grouped.dot() if group else isa.packer(_stored(bits))[1]
+
+
+def short_digest(*parts: Any) -> int:
+    return int.from_bytes(hashlib.sha256(b"".join(map(bytes, parts))).digest()[:7], "little")
+
+
+def layout_of(dot: Dot) -> tuple[int, ...]:
     """All that the packed bytes depend on."""
     return *panels.layout_of(dot), dot.overrun, GroupedLayout(dot, I8).code_format == I8
 
@@ -82,6 +94,10 @@ class Form(NamedTuple):
     start: int  # of the packed weights
     nbytes: int
 
+    @property
+    def source(self) -> Source:
+        return Source("quantizing", self.rotated, levels(self.bits))
+
 
 @functools.lru_cache(4096)  # a recorded graph asks on every call
 def _form(raw: bytes) -> Form:
@@ -90,9 +106,9 @@ def _form(raw: bytes) -> Form:
         raise ValueError(
             f"the layer's bytes have version {h.version}, but this lowgemm reads {_VERSION}"
         )
-    native = _native_dot(h.group)
+    native = _native_dot(h.group, h.bits)
     dots = (native, *(dot for each in isa.ALL for dot in each.dots if I8 in dot.takes))
-    dot = next((x for x in dots if _layout(x) == tuple(h.layout)), None)
+    dot = next((x for x in dots if layout_of(x) == tuple(h.layout)), None)
     valid = h.rows >= 0 and is_valid_form(h.depth, h.bits, h.group, h.rotated, h.activation)
     if dot is None or not valid or (h.group and h.group_scale_bytes not in _SCALE_TYPES):
         raise ValueError("the layer's header is damaged")
@@ -121,13 +137,19 @@ def _tail(dot: Dot) -> int:
     return max(dot.overrun, 1)
 
 
+def check_bytes(data: Array, header_bytes: int) -> bytes:
+    """Returns the header."""
+    if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
+        raise ValueError(f"the layer's bytes must be a contiguous uint8 vector, got {data!r}")
+    return data[:header_bytes].tobytes()
+
+
 class Memory:
     def __init__(self, data: Array) -> None:
         """Kernels trust the header's sizes, so they are checked against the array's."""
-        if data.dtype != np.uint8 or data.ndim != 1 or not data.flags.c_contiguous:
-            raise ValueError(f"the layer's bytes must be a contiguous uint8 vector, got {data!r}")
-        self.data, self.header = data, data[:HEADER_BYTES].tobytes()
+        self.data, self.header = data, check_bytes(data, HEADER_BYTES)
         self.form = _form(self.header)
+        self.is_native = self.form.is_native
         if len(data) != self.form.nbytes:
             raise ValueError(f"the layer needs {self.form.nbytes} bytes, but has {len(data)}")
 
@@ -144,13 +166,13 @@ class Memory:
             rotated=weights.rotated,
             activation=NUMBERED_ACTIVATIONS.index(weights.activation),
             group_scale_bytes=0 if scales is None else scales.itemsize,
-            layout=_layout(_native_dot(weights.group)),
+            layout=layout_of(_native_dot(weights.group, weights.bits)),
         )
         form = _form(bytes(header))
         if form.grouped and scales is not None and weights.group_zero is not None:
             packed = form.grouped.pack(weights.codes, scales, weights.group_zero, form.group)
         else:
-            packed = Panels.of(weights.codes.T, least_bits=8).data
+            packed = Panels.of(weights.codes.T, _stored(weights.bits)).data
         data = aligned(form.nbytes)
         data[:] = 0
         data[: sizeof(Header)] = np.frombuffer(bytes(header), np.uint8)
@@ -158,7 +180,10 @@ class Memory:
         memory._packed()[:] = packed.reshape(-1)
         for name in _VECTORS:
             memory.vector(name)[:] = (vars(weights) | {"safe_row_scale": safe})[name]
-        Header.from_buffer(data.data).digest[:] = hashlib.sha256(data.data).digest()
+        final = Header.from_buffer(data.data)
+        final.kind = short_digest(header)
+        final.inputs = short_digest(repr((form.source, depth)).encode(), memory.for_source().data)
+        final.digest[:] = hashlib.sha256(data.data).digest()
         return cls(data)
 
     def vector(self, name: str) -> Array:
@@ -174,7 +199,7 @@ class Memory:
     def matrix(self) -> Panels:
         form = self.form
         dtype = form.grouped.format if form.grouped else I8.dtype
-        storage = panels.Storage(form.dot, I8)
+        storage = panels.Storage(form.dot, _stored(form.bits))
         return Panels((form.depth, form.rows), dtype, storage, self._packed(), group=form.group)
 
     def _packed(self) -> Array:
@@ -186,7 +211,7 @@ class Memory:
         rest: dict[str, Any] = {x: self.vector(x).copy() for x in _VECTORS if _VECTORS[x][1]}
         rest |= {"rotated": form.rotated, "activation": form.activation}
         if form.grouped is None:
-            return Weights(self.matrix().plain().T.copy(), **rest)
+            return Weights(self.matrix().plain().T.copy(), bits=form.bits, **rest)
         codes, scale, zero = form.grouped.unpack(self._packed(), form.rows, form.depth, form.group)
         rest |= {"bits": form.bits, "group": form.group}
         return Weights(codes, group_scale=scale, group_zero=zero, **rest)

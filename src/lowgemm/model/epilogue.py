@@ -12,6 +12,7 @@ next value. Each backend has one definition of each.
     saturate        the nearest int32, ties to even
     fixed_point     x scaled by a `Multiplier`, rounded as the option says, and clamped
     activation      the function that the option names
+    formula         the last term of the option: see `formulas.py`
     restore         the real sum of quantized rows: see `Weights`
     distance        2 * x less the two operands, which for squared norms is minus the l2 distance
     negate          -x
@@ -68,18 +69,28 @@ class Window(NamedTuple):
         return max((self.padded_width // 2 - self.reach[1]) // self.stride[1] + 1, 1)
 
 
+class Keys(NamedTuple):
+    """What blocking an attention depends on, beside its queries (M), values (N) and keys (K)."""
+
+    width: int = 0  # of a query, rounded up
+    causal: bool = False
+
+
 class Source(NamedTuple):
     """Where the rows of A come from.
 
     They lie in "strided" memory, or come from "quantizing" the floats in it, or are the "windows"
-    of an image. In a "depthwise" convolution, each column has windows of its own.
+    of an image. In a "depthwise" convolution, each column has windows of its own. In
+    "attention", they are the weights that each query gives to the keys.
     """
 
     name: str = "strided"
     # Quantizing reads a float32 array: the `Weights`' balance and mean, each padded with zeros to
     # whole blocks of the rotation, and then their `safe_row_scale`.
     rotated: bool = False  # whether it first centres and rotates a row
+    levels: int = 127  # the greatest magnitude that it rounds to
     window: Window = Window()
+    keys: Keys = Keys()
 
 
 STRIDED = Source()

@@ -10,10 +10,10 @@ from typing import Any
 from lowgemm.model.arguments import as_format
 from lowgemm.model.call import Call
 from lowgemm.model.epilogue import ADD_OUT, STORE, STRIDED, Operation, Source
-from lowgemm.model.formats import I8, I32, Format
+from lowgemm.model.formats import I7, I8, I32, Format
 from lowgemm.model.geometry import Geometry, Layout, Shape, Shaped, Slot, Step
 from lowgemm.model.packed import PackedMatrix
-from lowgemm.model.ranges import Range, Ranges, factor_format
+from lowgemm.model.ranges import SEVEN_BITS, Range, Ranges, factor_format
 from lowgemm.model.windows import Windows
 
 # Built-in kernels are chosen and blocked for sizes rounded up to these, so that one decision serves
@@ -87,6 +87,8 @@ class Problem:
             packed=isinstance(call.b, PackedMatrix),
             stored=getattr(call.b, "stored", None),
         )
+        if problem.stored == I7:
+            problem = replace(problem, spans=(SEVEN_BITS, SEVEN_BITS))
         if not problem.stores:  # then no way round is worse for it
             return replace(problem, out=Layout(out.format, Step.UNIT, Step.UNIT))
         uniform = not any(x and (x.down or x.across) for x in (bias, *rest))
@@ -99,7 +101,7 @@ class Problem:
         kept = (self.out.format if self.is_plain else sums).itemsize
         a = factor_format(self.a.format, ranges.a, kept, prefer_unsigned=True)
         b = factor_format(self.b.format, ranges.b, 8 if self.packed else kept)
-        a_span, b_span = (x if Range(-64, 63).holds(x) else None for x in ranges[:2])
+        a_span, b_span = (x if SEVEN_BITS.holds(x) else None for x in ranges[:2])
         return replace(self, sums=sums, factors=(a, b), spans=(a_span, b_span))
 
     @property

@@ -64,6 +64,9 @@ class Range(NamedTuple):
         return Range(-bound * (self.low < 0), bound - 1)
 
 
+SEVEN_BITS = Range(-64, 63)
+
+
 class Ranges(NamedTuple):
     """Of all that goes into a sum, by `Slot`. `out` is zero unless the sum is added to it."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from lowgemm.model.formats import Array
+from lowgemm.model.ranges import SEVEN_BITS, Range
 from lowgemm.model.stages import ACTIVATIONS
 
 FORMAT_VERSION = 2  # version 1 has no `centred`: all its outputs add x @ mean
@@ -47,7 +49,7 @@ class Weights:
         activation = NUMBERED_ACTIVATIONS.index(self.activation)
         header = (self.codes.shape[1], self.bits, self.group, self.rotated, activation)
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        if self.bits < 8:  # the first column in the lowest bits
+        if self.bits < 7:  # the first column in the lowest bits
             arrays["codes"] = stack_codes(self.codes, self.bits, axis=1)
         return {"format": np.array([FORMAT_VERSION, *header], np.int64), **arrays}
 
@@ -56,21 +58,13 @@ class Weights:
         """Kernels trust these shapes, so all are checked."""
         version, depth, bits, group, rotated, activation = _header(state)
 
-        def array(name: str, shape: tuple[int, ...], *types: str) -> Array:
-            found = np.asarray(state.get(name))
-            if found.shape != shape or found.dtype.name not in types:
-                raise ValueError(
-                    f"the layer's {name} must be {types[0]} of shape {shape}, "
-                    f"got {found.dtype} of {found.shape}"
-                )
-            if found.dtype.kind == "f" and not np.isfinite(found).all():
-                raise ValueError(f"the layer's {name} is damaged: it is not finite")
-            return found.astype(found.dtype.name)
-
+        array = functools.partial(stored_array, state)
         rows = np.size(state.get("scale", ()))
         groups: dict[str, Any] = {}
-        codes = array("codes", (rows, -(-depth * bits // 8)), "uint8" if group else "int8")
-        codes = unstack_codes(codes, bits, axis=1)[:, :depth] if bits < 8 else codes
+        codes = array("codes", (rows, -(-depth // (8 // bits))), "uint8" if group else "int8")
+        codes = unstack_codes(codes, bits, axis=1)[:, :depth] if bits < 7 else codes
+        if bits == 7 and not SEVEN_BITS.holds(Range.of_values(codes)):
+            raise ValueError("the layer's codes are damaged: they pass 7 bits")
         if group:
             shape = (rows, -(-depth // group))
             groups["group_scale"] = array("group_scale", shape, "float16", "float32")
@@ -103,10 +97,23 @@ class Weights:
         """Up to this scale of an input row, no term of `q @ W.T` passes `SAFE_TERM`."""
         group_scale = 1 if self.group_scale is None else abs(self.group_scale).max(initial=0)
         greatest_sum = max(127 * 255 * self.codes.shape[1] * float(group_scale), 1)
-        return SAFE_TERM / max(greatest_sum * float(abs(self.scale).max(initial=0)), 1)
+        # Nearly all layers get the ceiling, and so can share their rows.
+        return SAFE_TERM / max(greatest_sum * float(abs(self.scale).max(initial=0)), 2.0**36)
 
 
-def _header(state: Mapping[str, Any]) -> list[int]:
+def stored_array(state: Mapping[str, Any], name: str, shape: tuple[int, ...], *types: str) -> Array:
+    found = np.asarray(state.get(name))
+    if found.shape != shape or found.dtype.name not in types:
+        raise ValueError(
+            f"the layer's {name} must be {types[0]} of shape {shape}, "
+            f"got {found.dtype} of {found.shape}"
+        )
+    if found.dtype.kind == "f" and not np.isfinite(found).all():
+        raise ValueError(f"the layer's {name} is damaged: it is not finite")
+    return found.astype(found.dtype.name)
+
+
+def stored_header(state: Mapping[str, Any]) -> list[int]:
     if not isinstance(state, Mapping):
         raise TypeError(f"the layer's state must be a mapping, got {type(state).__name__}")
     if "format" not in state:
@@ -117,7 +124,11 @@ def _header(state: Mapping[str, Any]) -> list[int]:
             f"the layer's format must be a vector of integers, got {stored.dtype} of shape "
             f"{stored.shape}; a quantized layer's state cannot be cast to another type"
         )
-    header: list[int] = stored.tolist()
+    return list(map(int, stored))
+
+
+def _header(state: Mapping[str, Any]) -> list[int]:
+    header = stored_header(state)
     if not 1 <= header[0] <= FORMAT_VERSION:
         raise ValueError(
             f"the layer is stored in format {header[0]}, "
@@ -133,7 +144,7 @@ def is_valid_form(depth: int, bits: int, group: int, rotated: int, activation: i
     return (
         0 <= depth <= MAX_FEATURES
         and group in range(0, depth + GROUP_UNIT + 1, GROUP_UNIT)
-        and bits in ((2, 4, 8) if group else (8,))
+        and bits in ((2, 4, 8) if group else (7, 8))
         and group * bits % 32 == 0
         and rotated in (0, 1)
         and 0 <= activation < len(NUMBERED_ACTIVATIONS)
@@ -153,6 +164,11 @@ def unstack_codes(stacked: Array, bits: int, axis: int) -> Array:
     parts = [stacked >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     shape = (*stacked.shape[:axis], stacked.shape[axis] * len(parts), *stacked.shape[axis + 1 :])
     return np.stack(parts, axis + 1).reshape(shape)
+
+
+def levels(bits: int) -> int:
+    """The greatest magnitude of a layer's rounded inputs, and of weights that have no groups."""
+    return 63 if bits == 7 else 127
 
 
 def zero_steps(bits: int) -> int:

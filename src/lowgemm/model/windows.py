@@ -11,6 +11,7 @@ from lowgemm.model.arguments import count
 from lowgemm.model.epilogue import Source, Window
 from lowgemm.model.formats import Array
 from lowgemm.model.geometry import Parts, Shape, Shaped
+from lowgemm.model.symbolic import maximum
 
 Pair = tuple[int, int]  # down and across
 
@@ -90,18 +91,26 @@ class Convolution(NamedTuple):
                 f"{filters} with groups={groups} takes {filters[3] * groups}; "
                 "both have their channels last"
             )
-        steps = pair("stride", stride), pair("dilation", dilation)
-        steps = steps[0], (steps[1][0], steps[1][1] if filters[2] > 1 else 1)
-        found = cls(image, filters, *steps, ((0, 0), (0, 0)), groups)
-        if isinstance(sides, str):
-            rows, columns = map(_same_padding, image[1:3], found.reach, found.stride)
-            sides = rows, columns
-        found = found._replace(padding=sides)
+        found = cls.trusting(
+            image, filters, pair("stride", stride), pair("dilation", dilation), sides, groups
+        )
         if any(map(int.__gt__, found.reach, found.padded)):
             raise ValueError(
                 f"the window of w spans {found.reach} pixels, "
                 f"but x has only {found.padded} with its padding"
             )
+        return found
+
+    @classmethod
+    def trusting(
+        cls, image: Any, filters: Shape, stride: Pair, dilation: Pair, padding: Any, groups: int
+    ) -> Convolution:
+        """From arguments that were checked. In a graph, the image's sizes may be symbolic."""
+        dilation = dilation[0], dilation[1] if filters[2] > 1 else 1
+        found = cls(image, filters, stride, dilation, padding, groups)
+        if isinstance(padding, str):
+            rows, columns = map(_same_padding, image[1:3], found.reach, stride)
+            return found._replace(padding=(rows, columns))
         return found
 
     @property
@@ -142,14 +151,14 @@ class Convolution(NamedTuple):
     @property
     def parts(self) -> Parts:
         """A depthwise part has one filter for each channel. Otherwise a part is a group."""
-        if self.source.name == "depthwise":
+        if is_depthwise(self.filters, self.groups):
             return Parts(self.filters[0] // self.groups, interleaved=True)
         return Parts(self.groups, interleaved=False)
 
 
 def _same_padding(size: int, reach: int, stride: int) -> Pair:
     """TensorFlow's: enough for ceil(size / stride) results, with any odd pixel at the end."""
-    total = max((-(-size // stride) - 1) * stride + reach - size, 0) if size else 0
+    total: Any = maximum((size - 1) // stride * stride + reach - size, 0) if size else 0
     return total // 2, total - total // 2
 
 

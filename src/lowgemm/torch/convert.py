@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from lowgemm.api.conditioning import check_bits
 from lowgemm.api.linear import Linear
-from lowgemm.model.quantized import check_bits
 from lowgemm.torch.module import QuantizedLinear
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
@@ -82,7 +82,7 @@ def quantize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    check_bits(bits)
+    check_bits(bits, group)
     places = list(model.named_modules(remove_duplicate=False))
     skipped = _skipped(places, [skip] if isinstance(skip, str | nn.Module) else skip)
     names: dict[Any, list[str]] = {}  # the paths of each layer to convert

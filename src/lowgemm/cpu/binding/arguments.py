@@ -43,7 +43,7 @@ _foreign = (_Foreign * 32)()  # it ends at a null
 def admit(dtype: DType) -> None:
     """From now on, arrays with this very `dtype` object are read, although NumPy lacks the type."""
     format, known = formats.find(dtype), [x.dtype for x in _foreign[:-1]]
-    if format and id(dtype) not in known and None in known:
+    if format and not format.in_numpy and id(dtype) not in known and None in known:
         _foreign[known.index(None)] = _Foreign(cpython.pinned(dtype), code_of(format))
 
 
@@ -120,7 +120,9 @@ class Arguments:
         with f.block() as done_if:
             with f.when(~cpython.is_array(f, given)):
                 with f.when(is_tensor := has_type(f, given, self.library.tensor_type)):
-                    read = f.run_at(self.library.read, tensors.ReadTensor, tensor=given, to=buffer)
+                    read = f.run_at(
+                        self.library.read, tensors.ReadTensor, tensor=given, to=buffer, is_plain=0
+                    )
                     self.decline_if(read.eq(0))
                 done_if(is_tensor)
                 with f.when(slot.ne(Slot.B)):
@@ -134,7 +136,7 @@ class Arguments:
                     f.store(buffer.address, stored)
                 done_if(is_packed)
                 self.decline_if(~cpython.is_array(f, array))
-            self._read_array(Ref(f, array.get(), NdArray), buffer, writes=slot.eq(Slot.OUT))
+            self.decline_if(read_array(f, Ref(f, array.get(), NdArray), buffer, slot.eq(Slot.OUT)))
 
     def _read_number(self, slot: Value, given: Value, buffer: Ref, is_zero_point: Value) -> None:
         f = self.f
@@ -147,15 +149,18 @@ class Arguments:
         buffer.data, buffer.ndim, buffer.itemsize, buffer.kind = address, 0, 8, Kind.NUMBER
         buffer.width = scan.width_of_value(number)
 
-    def _read_array(self, array: Ref, buffer: Ref, writes: Value) -> None:
-        f, dtype = self.f, Ref(self.f, array.dtype, Descr)
-        number = dtype.number.to(U64).min(len(_CODES) - 1).to(I64)
-        buffer.code = f.load(f.symbol("codes") + number, U8)
-        with f.when(buffer.code.eq(0)), f.loop(0, len(_foreign)) as index:
-            known = Ref(f, f.symbol("foreign"), type(_foreign))[index]
-            buffer.code = known.dtype.eq(array.dtype).select(known.code, buffer.code)
-        read_only = writes & (array.flags & cpython.WRITEABLE).eq(0)
-        self.decline_if(buffer.code.eq(0) | dtype.byteorder.eq(_SWAPPED) | read_only)
-        buffer.data, buffer.shape, buffer.strides = array.data, array.shape, array.strides
-        buffer.stride_unit, buffer.ndim, buffer.itemsize = 1, array.ndim, dtype.itemsize
-        buffer.kind = Kind.ARRAY
+
+def read_array(f: Function, array: Ref, buffer: Ref, writes: Value) -> Value:
+    """Returns whether native code cannot take it."""
+    dtype = Ref(f, array.dtype, Descr)
+    number = dtype.number.to(U64).min(len(_CODES) - 1).to(I64)
+    buffer.code = f.load(f.symbol("codes") + number, U8)
+    with f.when(buffer.code.eq(0)), f.loop(0, len(_foreign)) as index:
+        known = Ref(f, f.symbol("foreign"), type(_foreign))[index]
+        buffer.code = known.dtype.eq(array.dtype).select(known.code, buffer.code)
+    buffer.data, buffer.shape, buffer.strides = array.data, array.shape, array.strides
+    buffer.stride_unit, buffer.ndim, buffer.itemsize = 1, array.ndim, dtype.itemsize
+    buffer.kind = Kind.ARRAY
+    read_only = writes & (array.flags & cpython.WRITEABLE).eq(0)
+    refused: Value = buffer.code.eq(0) | dtype.byteorder.eq(_SWAPPED) | read_only
+    return refused

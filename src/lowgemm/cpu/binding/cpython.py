@@ -116,6 +116,11 @@ def check_layouts() -> None:
 check_layouts()
 
 
+def check_gil() -> None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        raise RuntimeError("lowgemm needs the GIL; run this Python with PYTHON_GIL=1")
+
+
 def capsule_pointer(capsule: object, name: bytes | None) -> int:
     return int(
         system.function("PyCapsule_GetPointer", c_void_p, py_object, c_char_p)(capsule, name)

@@ -11,37 +11,32 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from lowgemm.cpu.abi import Job, JobRef, Launch, Stop
-from lowgemm.cpu.binding import arguments, cpython, progress, scratch, tensors
+from lowgemm.cpu.binding import arguments, cpython, progress, results, scratch, tensors
 from lowgemm.cpu.binding.arguments import Arguments
 from lowgemm.cpu.binding.cpython import Descr, NdArray, decref, incref, null, tuple_item
-from lowgemm.cpu.codegen import CACHE_LINE, POINTER, Address, Function, Ref, Routine, Target, Value
+from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Target, Value
 from lowgemm.cpu.runtime import pool, system
 from lowgemm.cpu.runtime.describe import Describe, Key, Request
 from lowgemm.cpu.runtime.job import RunJob, worth
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
 from lowgemm.cpu.runtime.widths import MeasureWidths, ScanPart
 from lowgemm.model.call import Call, Context
-from lowgemm.model.formats import I32, I64, U8
+from lowgemm.model.formats import I64
 from lowgemm.model.geometry import Slot
 
 OPTIONS = Call._fields[Call._fields.index("output") + 1 :]  # they go into the key, unread
 DEFAULTS = tuple(map(Call._field_defaults.get, OPTIONS))
 
-# From here up, a result is aligned to cache lines: split stores would cost more than the view does.
-_ALIGNED_RESULT_BYTES = 32 << 10
 _SCAN_SHARE = 8  # a scan is taken to be this much shorter than its product
 
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyErr_Clear PyErr_Fetch PyErr_Restore PyBytes_FromStringAndSize PyTuple_New
     PyByteArray_AsString PyDict_GetItemWithError PyObject_CallOneArg
-    PyArray_NewFromDescr PyArray_Return PyArray_SetBaseObject
+    PyArray_Return
 """
 
 
@@ -60,7 +55,7 @@ class Respond(Routine):
     returns = POINTER
 
     def imports(self) -> dict[str, int]:
-        known = cpython.identities(none=None, true=True, ndarray=np.ndarray, byte=U8.dtype)
+        known = cpython.identities(none=None, true=True) | results.imports()
         known |= cpython.identities(**dict(zip(OPTIONS, DEFAULTS, strict=True)))
         known["last_key"] = system.permanent(ctypes.sizeof(_LastKey))
         parts = arguments.imports() | scratch.imports() | progress.imports() | pool.imports()
@@ -92,7 +87,7 @@ class Respond(Routine):
                 call.allocate_result(launch)
 
         work, workspace = worth(job, launch), call.from_context("workspace")
-        job.threads = pool.threads_for(f, launch, work)
+        job.threads, job.team = pool.threads_for(f, launch, work), launch.team
         with scratch.lent(f, job, request, workspace, call.decline_if, call.checked):
             with progress.unlocked(f, job, self.poll, work, pays=work > 0):
                 f.run(self.run_job, job=job)
@@ -210,9 +205,6 @@ class _Response:
             f.store(last.key.address, fields)
         return incref(f, last.object)
 
-    def _new_array(self, dtype: Value, ndim: Value, shape: Value, data: Value) -> Value:
-        return self.checked(cpython.new_array(self.f, dtype, ndim, shape, null(self.f), data))
-
     def allocate_result(self, launch: Ref) -> None:
         f, job, dtype = self.f, self.job, launch.result_type
         ndim, shape = self.request.ndim, self.request.shape.address
@@ -221,18 +213,8 @@ class _Response:
                 self.result.set(incref(f, f.symbol("true")))
             done_if(dtype.eq(0))
             itemsize = Ref(f, dtype, Descr).itemsize
-            # Sizes that wrap here are refused by NumPy, when it makes the array of that shape.
             nbytes = job.matrices * job.m * job.n * itemsize
-            for aligned in f.either((nbytes >= _ALIGNED_RESULT_BYTES) & (nbytes < 1 << 30)):
-                if aligned:
-                    f.store(size := f.stack(8), nbytes + CACHE_LINE)
-                    self.result.set(self._new_array(f.symbol("byte"), f.constant(1), size, null(f)))
-                    data = scratch.align(Ref(f, self.result, NdArray).data)
-                    view = self._new_array(dtype, ndim, shape, data)
-                    f.call("PyArray_SetBaseObject", I32, view, self.result)
-                    self.result.set(view)
-                else:
-                    self.result.set(self._new_array(dtype, ndim, shape, null(f)))
+            self.result.set(self.checked(results.new(f, dtype, ndim, shape, null(f), nbytes)))
             out = job.views[Slot.OUT]
             out.data = Ref(f, self.result, NdArray).data
             for name in ("down", "across", "item"):
@@ -244,8 +226,7 @@ class _Response:
 def _load(*given: Any) -> Any:
     """Stands in for the builtin until its first use, so that importing compiles nothing."""
     global enter
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        raise RuntimeError("lowgemm needs the GIL; run this Python with PYTHON_GIL=1")
+    cpython.check_gil()
     if not given[0].launches:  # it would find nothing, and the call may well be refused
         return None
     enter = cpython.builtin(b"lowgemm_entry", Entry.of(Target()))

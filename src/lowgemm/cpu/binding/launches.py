@@ -45,10 +45,10 @@ class Compiled(bytearray):
             if check.estimate.problem.stores:
                 self.kernel, problem = check.kernel, check.estimate.problem
             else:
-                checks = _passes(check.kernel, check.estimate.problem.rounded())
+                checks = passes_of(check.kernel, check.estimate.problem.rounded())
                 launch.safe_depth = planned.safe_depth
         assert isinstance(self.kernel, CpuKernel)
-        self.passes = checks + _passes(self.kernel, problem.rounded())
+        self.passes = checks + passes_of(self.kernel, problem.rounded())
         for number, each in enumerate(self.passes, 0 if checks else 1):
             launch.passes[number] = ctypes.addressof(each)
         launch.scratch_bytes = max(each.scratch.nbytes for each in self.passes)
@@ -82,8 +82,17 @@ class Compiled(bytearray):
         context.remember(key, self)
 
 
+def bare(passes: list[Pass], products_per_thread: float) -> Launch:
+    """For a program, which has made its own checks. It keeps the passes alive."""
+    launch = Launch(safe_depth=sys.maxsize, products_per_thread=products_per_thread)
+    launch.scratch_bytes, launch.kept = max(each.scratch.nbytes for each in passes), passes
+    for number, each in enumerate(passes, 1):
+        launch.passes[number] = ctypes.addressof(each)
+    return launch
+
+
 @functools.lru_cache(maxsize=256)
-def _passes(kernel: CpuKernel, rounded: Problem) -> list[Pass]:
+def passes_of(kernel: CpuKernel, rounded: Problem) -> list[Pass]:
     problem, transposed = kernel.oriented(rounded)
     schedule = kernel.for_sums(problem).schedule(problem)
 

@@ -21,7 +21,8 @@ MAX_ARENAS = 64  # callers beyond this many at once allocate their own each time
 
 # Between threads' parts. Hardware prefetches several rows past the end of a buffer, and would take
 # the next thread's lines away from it: that doubles some times where cores share no cache.
-_GAP = 64 << 10
+GAP = 64 << 10
+_MOST_KEPT_BYTES = 1 << 30  # only a model on a huge batch needs more
 
 # NumPy asks Linux for huge pages from 4 MB up. In one, a packed block fills L2 evenly and takes
 # a single TLB entry.
@@ -73,23 +74,34 @@ def lent(
             job.threads = job.threads.min(room // launch.scratch_bytes)
             decline_if(job.threads.eq(0))
             continue
-        job.scratch_stride = launch.scratch_bytes + _GAP
-        nbytes = job.scratch_stride * job.threads - _GAP
-        for index, item in _first_arena(f, empty=False):
-            with f.when(f.load(Ref(f, item, NdArray).shape) >= nbytes):
-                arena.set(incref(f, item))
-            f.call("PyList_SetItem", I32, f.symbol("arenas"), index, incref(f, none))
-        with f.when(arena.eq(0)):
-            size = checked(f.call("PyLong_FromLongLong", POINTER, nbytes))
-            arena.set(f.call("PyObject_CallOneArg", POINTER, f.symbol("new_arena"), size))
-            decref(f, size)
-            checked(arena)
+        job.scratch_stride = launch.scratch_bytes + GAP
+        arena.set(take(f, job.scratch_stride * job.threads - GAP, checked))
         job.scratch = Ref(f, arena, NdArray).data
     yield
     with f.when(arena.ne(0)):
+        give_back(f, arena)
+
+
+def take(f: Function, nbytes: Value, checked: Callable[[Value], Value]) -> Value:
+    """An arena of at least that size."""
+    arena = f.variable(cpython.null(f))
+    for index, item in _first_arena(f, empty=False):
+        with f.when(f.load(Ref(f, item, NdArray).shape) >= nbytes):
+            arena.set(incref(f, item))
+        f.call("PyList_SetItem", I32, f.symbol("arenas"), index, incref(f, f.symbol("none")))
+    with f.when(arena.eq(0)):
+        size = checked(f.call("PyLong_FromLongLong", POINTER, nbytes))
+        arena.set(f.call("PyObject_CallOneArg", POINTER, f.symbol("new_arena"), size))
+        decref(f, size)
+        checked(arena)
+    return arena.get()
+
+
+def give_back(f: Function, arena: Value) -> None:
+    with f.when(f.load(Ref(f, arena, NdArray).shape) <= _MOST_KEPT_BYTES):
         for index, _ in _first_arena(f, empty=True):
             f.call("PyList_SetItem", I32, f.symbol("arenas"), index, incref(f, arena))
-        decref(f, arena)
+    decref(f, arena)
 
 
 def _first_arena(f: Function, empty: bool) -> Iterator[tuple[Value, Value]]:

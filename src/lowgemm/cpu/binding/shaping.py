@@ -1,16 +1,15 @@
-"""Contexts under which the native entry takes calls that are not plain matrix products."""
+"""The context under which the native entry takes a convolution."""
 
 from __future__ import annotations
 
 import functools
-from ctypes import Structure
 from typing import Any
 
 import numpy as np
 
+from lowgemm.cpu.abi import WindowSizes
 from lowgemm.cpu.codegen import Target, compiler
-from lowgemm.cpu.runtime import describe_windows
-from lowgemm.cpu.runtime.describe import Describe
+from lowgemm.cpu.runtime.describe_windows import DescribeWindows, fields_of
 from lowgemm.model.call import Context
 from lowgemm.model.epilogue import Source
 from lowgemm.model.windows import Convolution
@@ -22,13 +21,9 @@ def _launches(source: Source, max_threads: int | None, team: int) -> dict[Any, A
     return {}
 
 
-def _context(base: Context, source: Source, describer: type[Describe], sizes: Structure) -> Context:
-    record = np.array(
-        [compiler.address(describer(Target())), *np.frombuffer(bytes(sizes), np.int64)]
-    )
-    return base._replace(launches=_launches(source, base.max_threads, base.team), record=record)
-
-
 def for_windows(sizes: Convolution, base: Context) -> Context:
-    record = describe_windows.record_of(sizes)
-    return _context(base, sizes.source, describe_windows.DescribeWindows, record)
+    fields = np.frombuffer(bytes(WindowSizes(**fields_of(sizes))), np.int64)
+    record = np.array([compiler.address(DescribeWindows(Target())), *fields])
+    return base._replace(
+        launches=_launches(sizes.source, base.max_threads, base.team), record=record
+    )

@@ -62,6 +62,7 @@ class Library(Structure):
 
     _fields_ = (
         ("tensor_type", c_void_p),
+        ("parameter_type", c_void_p),
         ("read", c_void_p),  # `ReadTensor`
         ("describe", c_void_p),
         ("increment_version", c_void_p),
@@ -85,6 +86,7 @@ def admit(torch: Any) -> None:
                 library.codes[kind * _SIZES + format.itemsize] = code_of(format)
         library.describe, library.read = exchange.describe, compiler.address(ReadTensor(Target()))
         library.increment_version = cpython.pinned(torch.autograd.graph.increment_version)
+        library.parameter_type = id(torch.nn.Parameter)
         library.tensor_type = id(torch.Tensor)  # last, as it lets other threads in
 
 
@@ -122,7 +124,10 @@ def converter(format: Format) -> Callable[[Array], Any]:
 
 @dataclass(frozen=True)
 class ReadTensor(Routine):
-    """Returns 1, or 0 for a tensor that Python must look at first."""
+    """Returns 1, or 0 for a tensor that Python must look at first.
+
+    `is_plain` promises that it is not negated, and that no gradient is to be recorded.
+    """
 
     returns = I64
 
@@ -130,7 +135,9 @@ class ReadTensor(Routine):
         known = cpython.identities(false=False, **_NAMES) | cpython.addresses(_FUNCTIONS.split())
         return known | {"library": ctypes.addressof(library)}
 
-    def emit(self, f: Function, tensor: Address, to: Annotated[Ref, Buffer]) -> None:
+    def emit(
+        self, f: Function, tensor: Address, to: Annotated[Ref, Buffer], is_plain: Value
+    ) -> None:
         def give_up_if(condition: Value) -> None:
             with f.when(condition):
                 f.call("PyErr_Clear", None)  # Python's own conversion will meet any error again
@@ -143,12 +150,13 @@ class ReadTensor(Routine):
         known, found = Ref(f, f.symbol("library"), Library), Ref.on_stack(f, _Tensor)
         f.store(receiver := f.stack(POINTER.itemsize), tensor)
         method = (f.symbol("is_neg"), receiver, 1, cpython.null(f))  # DLPack ignores a negation
-        expect_false(f.call("PyObject_VectorcallMethod", POINTER, *method))
+        with f.when(is_plain.eq(0)):
+            expect_false(f.call("PyObject_VectorcallMethod", POINTER, *method))
         give_up_if(f.call_address(known.describe, I32, tensor, found.address).ne(0))
         kind, bits = found.kind.to(I64), found.bits.to(I64)
         give_up_if(found.device[0].ne(_CPU) | found.data.eq(0) | found.lanes.ne(1))
         give_up_if((kind > max(_KINDS)) | (bits > 64) | (bits % 8).ne(0))
-        with f.when(kind > 1):  # an integer has no gradient
+        with f.when((kind > 1) & is_plain.eq(0)):  # an integer has no gradient
             expect_false(f.call("PyObject_GetAttr", POINTER, tensor, f.symbol("requires_grad")))
         to.data, to.shape, to.strides = found.data + found.offset, found.shape, found.strides
         to.stride_unit = to.itemsize = bits // 8

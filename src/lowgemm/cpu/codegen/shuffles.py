@@ -114,7 +114,9 @@ def transpose(vectors: Sequence[Value], items: int = 0) -> list[Value]:
     return [vector.view(vectors[0].format) for vector in _zip_rounds(joined, items)]
 
 
-def totals(vectors: Sequence[Value]) -> Value:
+def totals(
+    vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__
+) -> Value:
     """Lane i is the sum of all lanes of vector i, for a power-of-two number of vectors.
 
     Every vector is summed in the same order, so float results do not depend on their number.
@@ -124,11 +126,11 @@ def totals(vectors: Sequence[Value]) -> Value:
         evens = range(0, 2 * level[0].lanes, 2)
         odds = range(1, 2 * level[0].lanes, 2)
         pairs = zip(level[::2], level[1::2], strict=True)
-        level = [x.shuffle(evens, y) + x.shuffle(odds, y) for x, y in pairs]
+        level = [combine(x.shuffle(evens, y), x.shuffle(odds, y)) for x, y in pairs]
     result = concat(level)
     while result.lanes > len(vectors):
         lanes = range(result.lanes)
-        result = result.shuffle(lanes[::2]) + result.shuffle(lanes[1::2])
+        result = combine(result.shuffle(lanes[::2]), result.shuffle(lanes[1::2]))
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -55,7 +56,7 @@ def constant(
     raw: Any = None  # LLVM's zero of any type
     if isinstance(value, Sequence):
         raw, lanes = [number(item) for item in value], len(value)
-    elif value:
+    elif value or math.copysign(1, value) < 0:
         raw = number(value) if lanes == 1 else [number(value)] * lanes
     return Value(builder, ir.Constant(llvm_type(format, lanes), raw), format, lanes)
 
@@ -151,6 +152,8 @@ class Value:
         return self._binary(other, "ashr", "lshr")
 
     def __neg__(self) -> Value:
+        if self.format.is_float:
+            return Value(self.builder, self.builder.fneg(self.raw), self.format, self.lanes)
         return self.like(0) - self
 
     def __invert__(self) -> Value:
@@ -249,6 +252,8 @@ class Value:
         assert source == format or all(x in _FLOATS for x in (source, format) if x.is_float)
         if source == POINTER:
             operation = "ptrtoint"
+        elif format == POINTER:
+            operation = "inttoptr"
         elif source.is_float and format.is_float:
             operation = "fpext" if wider else "fptrunc"
         elif source.is_float:

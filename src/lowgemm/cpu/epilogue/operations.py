@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from lowgemm.cpu.codegen import Ref, Value
+from lowgemm.cpu.epilogue import terms
 from lowgemm.cpu.epilogue.activations import ACTIVATIONS
 from lowgemm.cpu.epilogue.check import check
 from lowgemm.cpu.epilogue.site import Site
@@ -74,12 +75,12 @@ def _restore(at: Site, x: Value, operation: Operation) -> Value:
         scale, centred, *bias = at.operands(operation, like=shift)
         return sum(bias, x.to(format) * (row_scale * scale) + shift * centred).to(F32)
 
-    terms = Ref(at.f, at.patch.row_terms + at.row * TERMS_BYTES, RowTerms)
-    usual = real(F32, terms.scale, terms.shift)
+    row = Ref(at.f, at.patch.row_terms + at.row * TERMS_BYTES, RowTerms)
+    usual = real(F32, row.scale, row.shift)
     if not at.careful:
         return usual
-    extreme = real(F64, terms.scale.to(F64) / terms.gain, terms.wide_shift)
-    chosen: Value = terms.extreme.ne(0).select(extreme, usual)
+    extreme = real(F64, row.scale.to(F64) / row.gain, row.wide_shift)
+    chosen: Value = row.extreme.ne(0).select(extreme, usual)
     return chosen
 
 
@@ -91,6 +92,18 @@ def _distance(at: Site, x: Value, operation: Operation) -> Value:
 def _jaccard(at: Site, x: Value, operation: Operation) -> Value:
     ones = Value.__add__(*at.operands(operation, like=x))
     return (ones - x) / (ones + x).max(1)
+
+
+def _formula(at: Site, x: Value, operation: Operation) -> Value:
+    values: list[Value] = []
+    for term in operation.option:
+        if term.name == "given":
+            values.append(x)
+        elif term.name == "read":
+            values.append(terms.from_memory(at.f, at.read(term.option)))
+        else:
+            values.append(terms.compute(at.f, term, [values[i] for i in term.args]))
+    return values[-1].splat(x.lanes)
 
 
 def _store(at: Site, x: Value, operation: Operation) -> Value:
@@ -108,10 +121,11 @@ OPERATIONS: dict[str, Callable[[Site, Value, Operation], Value]] = {
     "round_away": _round_away,
     "saturate": lambda at, x, _: x.max(-(2**31)).min(2**31 - 1).nearest_integer(),
     "fixed_point": _fixed_point,
-    "activation": lambda at, x, operation: ACTIVATIONS[operation.option](x),
+    "activation": lambda at, x, operation: ACTIVATIONS[operation.option](at.f, x),
+    "formula": _formula,
     "restore": _restore,
     "distance": _distance,
-    "negate": lambda at, x, _: -x,
+    "negate": lambda at, x, _: x.like(0) - x,  # with no negative zero
     "jaccard": _jaccard,
     "candidate": candidate,
     "check": check,

@@ -7,7 +7,7 @@ from lowgemm.cpu.codegen.values import call
 from lowgemm.cpu.isa import arithmetic
 from lowgemm.cpu.isa.base import Isa
 from lowgemm.model.formats import I8, I16, I32
-from lowgemm.model.ranges import Range
+from lowgemm.model.ranges import SEVEN_BITS
 
 
 class Vpmaddwd(arithmetic.Pairs):
@@ -25,10 +25,17 @@ class Vpmaddubsw(arithmetic.MixedBytes):
 
     name = "int7"
     tiled_only = True
-    b_values = Range(-64, 63)
+    b_values = SEVEN_BITS
 
     def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value:
-        pairs = f.call("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed, lanes=16)
+        return self.multiply_two(f, acc, [unsigned], [signed])
+
+    def multiply_two(self, f: Function, acc: Value, a: list[Value], b: list[Value]) -> Value:
+        """Two steps' pairs are added before they are widened: 4 * 127 * 64 < 2**15."""
+        steps = (
+            f.call("llvm.x86.avx2.pmadd.ub.sw", I16, *x, lanes=16) for x in zip(a, b, strict=True)
+        )
+        pairs = functools.reduce(Value.__add__, steps)
         return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.like(1), lanes=8)
 
 

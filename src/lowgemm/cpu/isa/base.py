@@ -106,6 +106,10 @@ class Dot(abc.ABC):
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         """The accumulator after one more step."""
 
+    def multiply_two(self, f: Function, acc: Value, a: list[Value], b: list[Value]) -> Value:
+        """Two steps, for a dot with `b_values` and an A of 7 bits too."""
+        raise NotImplementedError
+
     def finish(self, acc: Value) -> Value:
         """An accumulator as `lanes` sums."""
         return acc

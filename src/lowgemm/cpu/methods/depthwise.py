@@ -15,7 +15,7 @@ from lowgemm.cpu import host
 from lowgemm.cpu.abi import Image
 from lowgemm.cpu.codegen import Address, Function, Ref, Routine, Span, Value, Variable, shuffles
 from lowgemm.cpu.epilogue.routine import Epilogue
-from lowgemm.cpu.isa.base import Dot
+from lowgemm.cpu.isa.base import Dot, Isa
 from lowgemm.cpu.methods import cost
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.driver import Driver, Task
@@ -23,7 +23,7 @@ from lowgemm.cpu.methods.schedule import UNLIMITED, Schedule, ceil_div, fit, lay
 from lowgemm.cpu.operands.packing import Order, PackPanels
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.windows import Stretch, stretches
-from lowgemm.model.formats import I64, U64
+from lowgemm.model.formats import BITS, I64, U64
 from lowgemm.model.geometry import Slot, Step
 from lowgemm.model.problem import Problem
 
@@ -254,6 +254,10 @@ class Depthwise(CpuKernel):
     method = "depthwise"
     sources = ("depthwise",)
     widens = False
+
+    @staticmethod
+    def suits(isa: Isa, dot: Dot) -> bool:
+        return not dot.tiled_only and BITS not in dot.takes
 
     def layout_refusal(self, problem: Problem) -> str | None:
         too_long = self._groups(problem) * problem.source.window.size[1] > self.dot.max_steps

@@ -146,6 +146,11 @@ class Task:
         """Whether this thread's last task, in this call, had other rows of A than this one."""
         return _note(self._notes.kept, self.a.origin + item * self.a.item, self.block.row)
 
+    def has_other_lines(self, first: Lines, second: Lines) -> Value:
+        """Whether this thread was last asked, in this call, about any other two operands."""
+        changed = _note(self._notes.packed, first.origin, first.lines)
+        return changed | _note(self._notes.kept, second.origin, second.lines)
+
     def is_threads_first(self) -> Value:
         """Whether this thread is asked for the first time in this call. It keeps no rows then."""
         return _note(self._notes.kept, self.own_sums, self.f.constant(0))

@@ -40,7 +40,7 @@ from lowgemm.cpu.operands.packing import Destination, Lines, Order, PackLines
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.windows import Stretch, run_pixels, stretches
-from lowgemm.model.formats import I32, I64
+from lowgemm.model.formats import BITS, I32, I64
 from lowgemm.model.problem import Problem
 
 # Staging starts over once it holds this many windows' heights of rows. Each new start copies some
@@ -216,7 +216,11 @@ class Implicit(Tiled):
 
     @staticmethod
     def suits(isa: Isa, dot: Dot) -> bool:
-        return not (dot.by_lane or dot.own_tile) and dot.group <= I32.itemsize
+        return (
+            not (dot.by_lane or dot.own_tile)
+            and dot.group <= I32.itemsize
+            and BITS not in dot.takes
+        )
 
     def _depth(self, problem: Problem) -> int:
         """With each run padded to whole groups."""

@@ -27,12 +27,13 @@ from lowgemm.cpu.methods.schedule import (
     padded_stride,
 )
 from lowgemm.cpu.methods.tile import Onward, Tile, strips
+from lowgemm.cpu.methods.tiled import MAX_COLUMNS
 from lowgemm.cpu.operands import grouped, panels
-from lowgemm.cpu.operands.packing import Order, Pack
+from lowgemm.cpu.operands.packing import Lines, Order, Pack
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import F32, I8
+from lowgemm.model.formats import F32, I7, I8, U8
 from lowgemm.model.problem import Problem, rounded_depth
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, MAX_FEATURES
 
@@ -49,21 +50,22 @@ class StreamDriver(Driver):
     sum_groups: SumGroups | None
     a_offset: int
     term_bytes: int
+    strip_unit: int
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
         dot, tile, slab, chunk = self.dot, self.tile, task.whole_depth(), task.current.chunk
         a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab).origin
-        with task.unless_just_packed(a, task.block.row):
+        # Another job of the series may have cut the rows in another way.
+        with task.unless_just_packed(a, task.block.row + (task.rows << 48)):
             stride = task.line_stride * (dot.rows if dot.by_lane and not self.sum_groups else 1)
             task.pack(self.pack_a, a, task.packed_a, stride, task.row_terms, slab)
-            if self.sum_groups:
-                lines = a._replace(origin=task.packed_a, line_stride=stride)
-                f.run(self.sum_groups, rows=lines, group=task.job.group, sums=task.for_method)
+            self.prepare_rows(task, a._replace(origin=task.packed_a, line_stride=stride))
 
         height, width = tile.shape
         with f.loop(0, task.columns, chunk) as first:
             task.report(task.rows * (task.columns - first).min(chunk), task.k)
-            for row, rows in strips(f, task.rows, height, 1 if self.sum_groups else dot.strip_unit):
+            self.prepare_chunk(task, b, first)
+            for row, rows in strips(f, task.rows, height, self.strip_unit):
                 with f.loop(first, (first + chunk).min(task.columns), width) as column:
                     patch = Patch(
                         *(row, rows, column, (task.columns - column).min(width)),
@@ -72,21 +74,36 @@ class StreamDriver(Driver):
                         row_terms=task.row_terms + row * self.term_bytes,
                         column_sums=b + (task.block.column + column) * dot.line_sums.itemsize,
                     )
-                    self._multiply_tile(f, task, b, patch)
+                    self._multiply_tile(f, task, b, patch, column - first)
                     task.finish(item, patch)
 
-    def _multiply_tile(self, f: Function, task: Task, b: Value, patch: Patch) -> None:
-        dot, column, group = self.dot, task.block.column + patch.column, task.job.group
-        panel = b + panels.offset(dot, task.job.n) + column * round_up(task.k, dot.group)
+    def prepare_rows(self, task: Task, rows: Lines) -> None:
+        if self.sum_groups:
+            task.f.run(self.sum_groups, rows=rows, group=task.job.group, sums=task.for_method)
+
+    def prepare_chunk(self, task: Task, b: Value, first: Value) -> None: ...
+
+    def starts(self, task: Task, patch: Patch, place_in_chunk: Value) -> Value:
+        """What the tile's sums start from."""
+        return patch.column_sums
+
+    def panel(self, task: Task, b: Value, column: Value) -> Value:
+        first: Value = b + panels.offset(self.dot, task.job.n)
+        return first + (task.block.column + column) * round_up(task.k, self.dot.group)
+
+    def _multiply_tile(
+        self, f: Function, task: Task, b: Value, patch: Patch, place_in_chunk: Value
+    ) -> None:
+        column, group = task.block.column + patch.column, task.job.group
         call = TileCall(
             *(patch.rows, patch.columns, task.k),
             a=task.packed_a + patch.row * task.line_stride,
             a_stride=task.line_stride,
-            panel=panel,
+            panel=self.panel(task, b, patch.column),
             sums=patch.sums,
             sums_stride=patch.sums_stride,
             add=f.constant(0),
-            column_sums=patch.column_sums,
+            column_sums=self.starts(task, patch, place_in_chunk),
             weight=f.constant(-self.a_offset),
         )
         if isinstance(self.tile, GroupedTile):
@@ -109,7 +126,7 @@ class Streaming(CpuKernel):
         """It never packs B, so it is of use only where it reads what `pack` or a layer makes."""
         fits = panels.layout_of(dot) == panels.layout_of(isa.packer(I8)[1])
         takes_all_bytes = I8 in dot.takes and not (dot.leaves or dot.b_values)
-        return takes_all_bytes and (fits or dot is grouped.dot())
+        return (takes_all_bytes and (fits or dot is grouped.dot())) or dot is isa.packer(I7)[1]
 
     def fits_packed(self, problem: Problem) -> bool:
         if problem.b.format.scales:
@@ -119,6 +136,8 @@ class Streaming(CpuKernel):
     def layout_refusal(self, problem: Problem) -> str | None:
         if problem.k > rounded_depth(MAX_FEATURES):
             return "keeps whole rows in cache, and these are too long"
+        if self.dot.b_values and not problem.spans[1]:
+            return "needs weights of 7 bits"
         return None if problem.packed else "needs a packed B"
 
     def cost(self, problem: Problem) -> float:
@@ -126,6 +145,8 @@ class Streaming(CpuKernel):
         return math.inf if problem.source == STRIDED else super().cost(problem)
 
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        if self.dot.b_values and problem.source.levels < 64:
+            return Reader(problem.a.format, I7, U8), Reader.plain(I8)
         if not problem.b.format.scales:
             return super().readers(problem)
         layout = grouped.GroupedLayout(self.dot, problem.b.format)
@@ -135,23 +156,32 @@ class Streaming(CpuKernel):
         dot, (m, n, k) = self.dot, (problem.m, problem.n, problem.k)
         steps = dot.step_cycles(max(m, 1), ceil_div(n, dot.lanes)) * ceil_div(k, dot.group)
         steps *= COSTS.stream_grouped if problem.b.format.scales else 1
-        return COSTS.stream + steps + COSTS.stream_input * m * k + COSTS.stream_output * m * n
+        return (
+            COSTS.stream
+            + steps / self.speed(problem)
+            + COSTS.stream_input * m * k
+            + COSTS.stream_output * m * n
+        )
+
+    def speed(self, problem: Problem) -> float:
+        """Over that of the plain tile."""
+        return 1
 
     def shared_cycles(self, problem: Problem) -> float:
         nbytes = problem.n * problem.k * problem.b.format.bits / 8
         rate = _BYTES_PER_CYCLE if nbytes > host.caches().l2 // 2 else _SMALL_BYTES_PER_CYCLE
         return max(problem.batch, 1) * max(self.cycles(problem), COSTS.stream + nbytes / rate)
 
-    def schedule(self, problem: Problem) -> Schedule:
-        target, dot, l2, (a, b) = self.target, self.dot, host.caches().l2, self.readers(problem)
+    def driver(self, problem: Problem) -> StreamDriver:
+        target, dot, (a, b) = self.target, self.dot, self.readers(problem)
         scales = problem.b.format.scales
         source = self.source(problem, in_panels=dot.by_lane and not scales)
         tile: Tile | GroupedTile = GroupedTile(target, grouped.GroupedLayout(dot, problem.b.format))
         if not scales:
             kept = panels.element_format(b.values)
-            readers = Reader.plain(a.result), Reader(kept, kept, b.result)
+            readers = Reader.plain(I7 if a.values == I7 else a.result), Reader(kept, kept, b.result)
             tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=False)
-        driver = StreamDriver(
+        return StreamDriver(
             target=target,
             dot=dot,
             epilogue=Epilogue.of(target, problem, dot, a_offset=a.offset, folded=True),
@@ -161,11 +191,27 @@ class Streaming(CpuKernel):
             sum_groups=SumGroups(target, a.result) if scales else None,
             a_offset=a.offset,
             term_bytes=source.term_bytes,
+            strip_unit=1 if scales else dot.strip_unit,
         )
-        (height, width), depth = tile.shape, max(problem.k, HADAMARD)
-        mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
+
+    def line_bytes(self, problem: Problem) -> int:
+        scales = problem.b.format.scales
         reach = round_up(scales.longest, HADAMARD) if scales else 0  # of the last group, past K
-        line_bytes = (source.line_length(problem.k) + reach) * a.result.itemsize
+        length = self.source(problem, False).line_length(problem.k) + reach
+        return length * self.readers(problem)[0].result.itemsize
+
+    def own_bytes(self, problem: Problem, rows: int) -> int:
+        return rows * (problem.k // GROUP_UNIT + 1) * F32.itemsize if problem.b.format.scales else 0
+
+    def schedule(self, problem: Problem) -> Schedule:
+        target, dot, l2, a = self.target, self.dot, host.caches().l2, self.readers(problem)[0]
+        driver, source, line_bytes = (
+            self.driver(problem),
+            self.source(problem, False),
+            self.line_bytes(problem),
+        )
+        (height, width), depth = driver.tile.shape, max(problem.k, HADAMARD)
+        mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
         scratch = lay_out_scratch(
             *(dot, height, round_up(width, target.vector_bytes // 2)),
             lines=mc,
@@ -175,7 +221,7 @@ class Streaming(CpuKernel):
             for_source=source.scratch_bytes(
                 driver.pack_a, round_up(mc, dot.lanes) * padded_stride(line_bytes)
             ),
-            for_method=mc * (problem.k // GROUP_UNIT + 1) * F32.itemsize if scales else 0,
+            for_method=self.own_bytes(problem, mc),
         )
         return Schedule(
             *(driver, scratch),
@@ -184,7 +230,7 @@ class Streaming(CpuKernel):
             kc=UNLIMITED,
             mr=height,
             nr=width,
-            chunk=fit(problem.n, l2 // 8 // depth, width),
+            chunk=fit(problem.n, min(l2 // 8 // depth, MAX_COLUMNS), width),
             # Cutting the columns makes each thread pack the same rows, so rows are cut more
             # readily, and many rows are cut less often.
             tasks_per_thread=4 if problem.m <= 32 else 2,

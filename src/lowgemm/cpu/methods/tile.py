@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import I32, integer
+from lowgemm.model.formats import I7, I32, U8, integer
 
 
 def store_sums(
@@ -175,7 +175,11 @@ class Tile(Routine):
         # A column of single vectors has too few sums to hide the dot's latency, so it takes two
         # groups at a time. Floats must be summed in the same order by every tile.
         paired = f.constant(0)
-        if width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
+        if self.a.values == I7:
+            paired = t.depth - t.depth % (2 * dot.group)
+            with f.loop(0, paired, 2 * dot.group) as k:
+                self._two_steps(f, t, height, accs, [k, k + dot.group])
+        elif width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in accs]
             paired = t.depth - t.depth % (2 * dot.group)
             with f.loop(0, paired, 2 * dot.group) as k:
@@ -187,6 +191,21 @@ class Tile(Routine):
         with f.loop(paired, t.depth, dot.group) as k:
             self.prefetch(f, onward, k)
             step(accs, k)
+
+    def _two_steps(
+        self, f: Function, t: TileCall, height: int, accs: list[list[Variable]], depths: list[Value]
+    ) -> None:
+        dot, width = self.dot, len(accs[0])
+        groups = [t.panel + k * (width * dot.lanes) for k in depths]
+        columns = [
+            [self.b.load(f, x + v * dot.elements, dot.elements) for x in groups]
+            for v in range(width)
+        ]
+        for row, *factors in zip(
+            accs, *(self.factors(f, t, height, k) for k in depths), strict=True
+        ):
+            for acc, column in zip(row, columns, strict=True):
+                acc.set(dot.multiply_two(f, acc, [x.view(U8) for x in factors], column))
 
     def step(
         self,

@@ -287,7 +287,8 @@ class Tiled(CpuKernel):
         if problem.packed:
             storage = panels.storage_for(problem)
             if not (reader := self.panel_reader(problem)):
-                from_panel = Reader(storage.format, storage.format, b.result)
+                kept = panels.element_format(storage.format)
+                from_panel = Reader(kept, kept, b.result)
             elif self.copies_b(problem):
                 expand = ExpandPanel(target, reader)
         else:

@@ -4,8 +4,8 @@ For two adjacent groups of K, (a0 + b1)(a1 + b0) = a0 b0 + a1 b1 + a0 a1 + b0 b1
 and two byte adds replace two multiplies, at the price of a term for each row and one for each
 column. Two rows in three go this way, which fills the add pipes and the multiply pipes equally.
 
-The sums must fit the bytes that the dot takes. So A spans at most 64 values and is shifted to
-start at 0, B lies in -64..63, and a0 gets 64 more, which keeps a0 + b1 unsigned.
+The sums must fit the bytes that the dot takes. So both operands lie in -64..63, and a0 gets 128
+more, which keeps a0 + b1 unsigned. So do all the values of a row that is not paired.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowgemm.cpu import host
-from lowgemm.cpu.codegen import FLAG, Address, Function, Routine, Span, Value, shuffles
+from lowgemm.cpu.codegen import CACHE_LINE, FLAG, Address, Function, Routine, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.methods.driver import Slab, Task
 from lowgemm.cpu.methods.schedule import padded_stride
@@ -25,24 +25,28 @@ from lowgemm.cpu.methods.tile import Onward, Tile, store_sums
 from lowgemm.cpu.methods.tiled import MAX_COLUMNS, Tiled
 from lowgemm.cpu.methods.tiled_driver import BlockOfB, TiledDriver
 from lowgemm.cpu.operands.packing import Lines, Order
+from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import I8, I32, U8, U64
 from lowgemm.model.problem import Problem
-from lowgemm.model.ranges import Range
 
-ROWS, _TRIPLE, _VECTORS = 12, 3, 2  # 24 accumulators, 4 vectors of B, 2 of A and 2 sums
+ROWS, TRIPLE, _VECTORS = 12, 3, 2  # 24 accumulators, 4 vectors of B, 2 of A and 2 sums
 _PAIR = 8  # elements of K in one step
-_B_VALUES = Range(-64, 63)
-_MAX_DEPTH = 2048
-_STRIDE = padded_stride(_MAX_DEPTH + 4)  # a constant, so that 12 rows need one address register
-_ROW_TERM = _MAX_DEPTH  # where in its line a row's term is kept
+_OFFSET = 128
+_MAX_DEPTH = 2048  # of a slab
 _TERMS_APART = MAX_COLUMNS * I32.itemsize  # between the column terms of the two kinds of row
+TERMS_BYTES = 2 * _TERMS_APART
 _SPEED = 1.35  # over the plain tile, as measured on Zen 5
 _SPEED_ON_SHARED_PIPES = 0.75  # as counted: four operations in place of three
 
 
+def speed() -> float:
+    """Where adds share pipes with multiplies, as on Intel's CPUs, this is slower."""
+    return _SPEED if host.has_spare_vector_pipes() else _SPEED_ON_SHARED_PIPES
+
+
 def _is_paired(row: int) -> bool:
-    return row % _TRIPLE != _TRIPLE - 1
+    return row % TRIPLE != TRIPLE - 1
 
 
 def _sum_steps(
@@ -73,22 +77,27 @@ def _sum_steps(
     return [[acc.get() for acc in row] for row in accs]
 
 
+def line_stride(depth: int) -> int:
+    """A line ends with its row's term. It is compiled in, so that 12 rows need one register."""
+    return padded_stride(round_up(depth, CACHE_LINE) + I32.itemsize)
+
+
 @dataclass(frozen=True)
 class ShiftRows(Routine):
-    """Copies a band of rows, shifted, and puts each one's term at the end of its line."""
+    """Copies a band of rows, with offsets, and puts each one's term at the end of its line."""
 
     dot: Dot
     reader: Reader
-    shift: int
+    stride: int
 
     def emit(self, f: Function, lines: Lines, band: Address) -> None:
         source, stride, _, rows, depth = lines
         dot, paired_depth, lanes = self.dot, depth // _PAIR * _PAIR, range(self.dot.elements)
-        extra = f.constant([-_B_VALUES.low * (lane % _PAIR < dot.group) for lane in lanes], U8)
+        in_pairs = f.constant([_OFFSET * (lane % _PAIR < dot.group) for lane in lanes], U8)
         with f.loop(0, rows) as row:
-            line, terms = band + row * _STRIDE, [f.variable(dot.zero(f)) for _ in range(4)]
-            is_paired = (row % _TRIPLE).ne(_TRIPLE - 1)
-            paired, own_extra = is_paired.select(paired_depth, 0), is_paired.select(extra, 0)
+            line, terms = band + row * self.stride, [f.variable(dot.zero(f)) for _ in range(4)]
+            is_paired = (row % TRIPLE).ne(TRIPLE - 1)
+            paired, offsets = is_paired.select(paired_depth, 0), is_paired.select(in_pairs, _OFFSET)
             for span in f.spans(depth, [len(terms) * dot.elements], tail=dot.elements):
                 address = source + row * stride + span.start * self.reader.stored.itemsize
                 values = self.reader.load(f, address, span.width, span.count).to(U8)
@@ -97,15 +106,13 @@ class ShiftRows(Routine):
                     reach = (paired - span.start).max(0).min(dot.elements)
                     inside = f.constant(lanes, I8) < reach.to(I8)
                 for i, vector in enumerate(shuffles.split(values, dot.elements)):
-                    x = vector + (inside.select(own_extra, 0) + self.shift)
+                    x = vector + inside.select(offsets, _OFFSET)
                     f.store(line + span.start + i * dot.elements, x)
                     # a1 under a0, and zeros
                     second = (inside.select(x, 0).view(U64) >> 32).view(I8)
                     terms[i].set(dot.multiply(f, terms[i], x, second))
             term = functools.reduce(Value.__add__, (x.get() for x in terms))
-            # The column terms hold the product of the two shifts already.
-            shifts = (paired // 2 * (self.shift * (self.shift - _B_VALUES.low))).to(I32)
-            f.store(line + _ROW_TERM, shuffles.reduce(term, Value.__add__) - shifts)
+            f.store(line + (self.stride - I32.itemsize), shuffles.reduce(term, Value.__add__))
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,6 @@ class ColumnTerms(Routine):
     """What a row of zeros would sum to, for each kind of row."""
 
     dot: Dot
-    shift: int
 
     def emit(
         self, f: Function, columns: Value, depth: Value, panel: Address, terms: Address
@@ -121,16 +127,14 @@ class ColumnTerms(Routine):
         dot = self.dot
 
         def zeros(row: int) -> Callable[[Span, int], Value]:
-            def group(span: Span, half: int) -> Value:
-                extra = span.width == _PAIR and not half and _is_paired(row)
-                return f.constant(self.shift - _B_VALUES.low * extra, U8, dot.elements)
-
-            return group
+            return lambda span, half: f.constant(
+                0 if half and _is_paired(row) else _OFFSET, U8, dot.elements
+            )
 
         step = columns.round_up(dot.lanes) * dot.group
         for width in f.switch(columns.ceil_div(dot.lanes), range(1, dot.vectors + 1)):
-            starts = [[dot.zero(f)] * width] * _TRIPLE
-            groups = [zeros(row) for row in range(_TRIPLE)]
+            starts = [[dot.zero(f)] * width] * TRIPLE
+            groups = [zeros(row) for row in range(TRIPLE)]
             paired, _, plain = _sum_steps(f, dot, depth, panel, step, starts, groups)
             store_sums(f, [(terms, paired), (terms + _TERMS_APART, plain)], add=False)
 
@@ -139,6 +143,8 @@ class ColumnTerms(Routine):
 class PairedTile(Tile):
     """Its `column_sums` are the column terms. It goes over a panel in halves."""
 
+    stride: int
+
     def emit(self, f: Function, t: TileCall, onward: Onward) -> None:
         dot, half = self.dot, _VECTORS * self.dot.lanes
         with (
@@ -146,9 +152,9 @@ class PairedTile(Tile):
             f.loop(onward.unwanted // half * half, t.columns, half) as first,
         ):
             count = (t.columns - first).min(half)
-            shape = (t.rows - 1) // _TRIPLE * _VECTORS + (count - 1) // dot.lanes
-            for case in f.switch(shape, range(ROWS // _TRIPLE * _VECTORS)):
-                height, width = (case // _VECTORS + 1) * _TRIPLE, case % _VECTORS + 1
+            shape = (t.rows - 1) // TRIPLE * _VECTORS + (count - 1) // dot.lanes
+            for case in f.switch(shape, range(ROWS // TRIPLE * _VECTORS)):
+                height, width = (case // _VECTORS + 1) * TRIPLE, case % _VECTORS + 1
                 self._half(f, t, onward, first, count, height, width)
 
     def _half(
@@ -161,13 +167,13 @@ class PairedTile(Tile):
         height: int,
         width: int,
     ) -> None:
-        dot, lines = self.dot, [t.a + row * _STRIDE for row in range(height)]
+        dot, lines = self.dot, [t.a + row * self.stride for row in range(height)]
         starts = []
         for row, line in enumerate(lines):
             terms = t.column_sums + first * I32.itemsize + _TERMS_APART * (not _is_paired(row))
             vector = dot.lanes * I32.itemsize
             columns = [-f.load(terms + v * vector, I32, dot.lanes) for v in range(width)]
-            own = f.load(line + _ROW_TERM, I32) if _is_paired(row) else 0
+            own = f.load(line + (self.stride - I32.itemsize), I32) if _is_paired(row) else 0
             starts.append([x - own for x in columns])
 
         def of(line: Value) -> Callable[[Span, int], Value]:
@@ -178,7 +184,7 @@ class PairedTile(Tile):
         sums = _sum_steps(f, dot, t.depth, panel, step, starts, list(map(of, lines)), prefetch)
         for adding in f.either(t.add.ne(0)):
             for row, vectors in enumerate(sums):
-                with f.when(t.rows > row) if row > height - _TRIPLE else contextlib.nullcontext():
+                with f.when(t.rows > row) if row > height - TRIPLE else contextlib.nullcontext():
                     address = t.sums + t.sums_stride * row + first * I32.itemsize
                     store_sums(f, [(address, vectors)], adding, count - (width - 1) * dot.lanes)
 
@@ -220,10 +226,9 @@ class Winograd(Tiled):
         return has_mixed_bytes and isa.target.registers == 32
 
     def layout_refusal(self, problem: Problem) -> str | None:
-        a, b = problem.spans
-        if not (a and b and a.high - a.low < 64 and _B_VALUES.holds(b)):
-            return "needs operands of 6 and of 7 bits, and a product large enough to scan them"
-        return "takes no zero point for the 7-bit operand" if problem.b_zero else None
+        if not all(problem.spans):
+            return "needs operands of 7 bits, and a product large enough to scan them"
+        return "takes no zero point for its right operand" if problem.b_zero else None
 
     def exact_depth(self) -> int:
         return (1 << 31) // 64**2 - 1
@@ -235,25 +240,25 @@ class Winograd(Tiled):
         return False
 
     def multiplying_cycles(self, problem: Problem) -> float:
-        """Where adds share pipes with multiplies, as on Intel's CPUs, this is slower."""
-        speed = _SPEED if host.has_spare_vector_pipes() else _SPEED_ON_SHARED_PIPES
-        return super().multiplying_cycles(replace(problem, m=problem.m + 3)) / speed
+        return super().multiplying_cycles(replace(problem, m=problem.m + TRIPLE)) / speed()
 
     def driver(self, problem: Problem) -> TiledDriver:
-        plain, shift = super().driver(problem), -problem.spans[0].low if problem.spans[0] else 0
+        plain, stride = super().driver(problem), line_stride(_MAX_DEPTH)
         target, dot, direct = self.target, self.dot, plain.pack_a.order is Order.ALONG_LINES
         readers = Reader.plain(U8), Reader.plain(I8)
-        tile = PairedTile(target, dot, *readers, folds=False, prefetches=plain.tile.prefetches)
+        tile = PairedTile(
+            target, dot, *readers, folds=False, prefetches=plain.tile.prefetches, stride=stride
+        )
         rows = plain.pack_a.reader if direct else Reader.plain(I8)
-        fields: dict[str, Any] = vars(plain) | {"tile": tile, "strip_unit": _TRIPLE}
+        fields: dict[str, Any] = vars(plain) | {"tile": tile, "strip_unit": TRIPLE}
         return WinogradDriver(
             **fields,
-            shift_rows=ShiftRows(target, dot, rows, shift),
-            column_terms=ColumnTerms(target, dot, shift),
+            shift_rows=ShiftRows(target, dot, rows, stride),
+            column_terms=ColumnTerms(target, dot),
         )
 
     def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
-        return {"for_method": 2 * _TERMS_APART}
+        return super().buffers(problem, driver, band) | {"for_method": TERMS_BYTES}
 
     def line_bytes(self, problem: Problem, depth: int) -> int:
-        return _STRIDE
+        return line_stride(_MAX_DEPTH)

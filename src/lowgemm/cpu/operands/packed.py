@@ -66,22 +66,26 @@ class Panels(PackedMatrix):
         self._native = bytes(buffer)
 
     @classmethod
-    def of(cls, b: Array, least_bits: int = 1) -> Panels:
-        """For the fastest kernel that takes its values. It has two axes or more."""
+    def of(cls, b: Array, stored: Format | None = None) -> Panels:
+        """By default, for the fastest kernel that takes its values. It has two axes or more."""
         format, (*batch, depth, columns) = formats.of(b), b.shape
         values = Range(0, 0) if format.is_float else Range.of_values(b)
         factor = format
-        if not format.is_float:
+        if not (format.is_float or stored):
             factor = factor_format(format, scan.as_scanned(values, format))
-        whole = storage = Storage.of(panels.element_format(factor))
-        if values.magnitude < 16 and not format.is_float:
-            narrower = (x for x in SUB_BYTE if x.bits >= least_bits and values.fits(x))
-            storage = Storage.of(next(narrower, whole.format))
+        whole = storage = Storage.of(stored or panels.element_format(factor))
+        if values.magnitude < 16 and not (format.is_float or stored):
+            storage = Storage.of(next(filter(values.fits, SUB_BYTE), whole.format))
         data = _allocate(storage, batch, depth, columns)
+        if stored:  # a layer's bytes are saved and compared, gaps and all
+            data[...] = 0
         down, across = b.strides[-2:]
         gathered = Order.GATHER_ACROSS if abs(across) < abs(down) else Order.GATHER_ALONG
         order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, gathered)
-        (chosen, dot), reader = isa.packer(whole.format), Reader(format, factor, whole.format)
+        (chosen, dot), reader = (
+            isa.packer(whole.format),
+            Reader(format, factor, panels.element_format(whole.format)),
+        )
         pack = compiler.function(PackPanels(chosen.target, dot, reader, order, not format.is_float))
         staging = None if storage == whole else _allocate(whole, [], depth, columns)
         for index in np.ndindex(*batch) if columns else ():
@@ -98,9 +102,9 @@ class Panels(PackedMatrix):
         return cls(b.shape, b.dtype, storage, data, values)
 
     @classmethod
-    def of_parts(cls, b: Array, parts: int) -> Panels:
+    def of_parts(cls, b: Array, parts: int, stored: Format | None = None) -> Panels:
         """One matrix whose columns are packed in that many equal parts, for as many groups."""
-        batch = cls.of(b.reshape(len(b), parts, -1).swapaxes(0, 1))
+        batch = cls.of(b.reshape(len(b), parts, -1).swapaxes(0, 1), stored)
         return cls(b.shape, b.dtype, batch.storage, batch.data, batch.values)
 
     @property
@@ -149,9 +153,8 @@ def _runs(storage: Storage, data: Array, depth: int, columns: int) -> Iterator[t
     full = padded - padded % dot.columns
     for first, last, width in ((0, full, dot.columns), (full, padded, padded - full)):
         if first < last:
-            run = body[first * each : last * each].view(
-                "u1" if format.is_sub_byte else format.dtype
-            )
+            dtype = "u1" if format.is_sub_byte else panels.element_format(format).dtype
+            run = body[first * each : last * each].view(dtype)
             shape = ((last - first) // width, -(-depth // storage.unit), width, dot.group)
             yield first, run.reshape(shape)
 

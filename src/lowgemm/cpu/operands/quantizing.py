@@ -60,6 +60,7 @@ class QuantizeRows(Pack):
     """Into lines that are padded to whole blocks. `Source` says what it reads."""
 
     rotated: bool  # and centred
+    levels: int
 
     def scratch_bytes(self, depth: Size) -> Size:
         """Two rows that take turns, and the balance times an extreme row's gain."""
@@ -139,7 +140,7 @@ class QuantizeRows(Pack):
             f.store(to + offset, shuffles.concat([block, *padding]))
             largest.set(largest.max(shuffles.reduce(abs(block).view(I32), Value.max, _LANES)))
         bits = shuffles.reduce(largest.get(), Value.max)
-        scale = bits.view(F32).max(LEAST_ROW_RANGE) / 127
+        scale = bits.view(F32).max(LEAST_ROW_RANGE) / self.levels
         terms.scale = (bits < _INFINITY).select(scale, float("nan"))
         terms.shift = shuffles.reduce(shift.get(), Value.__add__)
         return bits.view(F32)

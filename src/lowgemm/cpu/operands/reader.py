@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.codegen import Function, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.panels import element_format
-from lowgemm.model.formats import BOOL, I8, I32, I64, U8, Format, integer
+from lowgemm.model.formats import BOOL, I7, I8, I32, I64, U8, Format, integer
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Reader:
 
         It acts as a zero point, and is taken out again through the other operand's sums.
         """
-        return {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
+        return {(I8, U8): 128, (U8, I8): -128, (I7, U8): 64}.get((self.values, self.result), 0)
 
     @property
     def is_encoded(self) -> bool:

@@ -57,9 +57,9 @@ class QuantizedRows(StridedRows):
 
     def packer(self, reader: Reader, order: Order) -> Pack:
         order = order if order is Order.ALONG_LINES else Order.GATHER_ALONG
-        rotated = self.problem.source.rotated
+        form = self.problem.source.rotated, self.problem.source.levels
         return self._from_lines(
-            quantizing.QuantizeRows(self.target, self.dot, reader, order, False, rotated)
+            quantizing.QuantizeRows(self.target, self.dot, reader, order, False, *form)
         )
 
     @property

@@ -98,7 +98,7 @@ class Describer:
         self.refuse_if((a_ndim.min(b_ndim) < 1) | (a_ndim.max(b_ndim) > MAX_DIMENSIONS))
         self.key.has_rows = self.has_rows = a_ndim > 1
         self.key.has_columns = self.has_columns = b_ndim > 1
-        job.k, job.transposed = extent(a, a_ndim - 1)[0], 0
+        job.k, job.transposed, job.series = extent(a, a_ndim - 1)[0], 0, 0
         job.m = self.has_rows.select(extent(a, (a_ndim - 2).max(0))[0], 1)
         job.n = self.has_columns.select(extent(b, b_ndim - 1)[0], 1)
         rank = job.rank = a_ndim.max(b_ndim).max(2) - 2

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from lowgemm.cpu.abi import JobRef, Kind, WindowSizes
 from lowgemm.cpu.codegen import Function, Ref
@@ -15,9 +16,10 @@ from lowgemm.model.geometry import Shaped, Slot
 from lowgemm.model.windows import Convolution
 
 
-def record_of(sizes: Convolution) -> WindowSizes:
+def fields_of(sizes: Convolution) -> dict[str, Any]:
+    """Of its `WindowSizes`."""
     matrix = Shaped((*sizes.pixels, sizes.depth), U8)
-    return WindowSizes(
+    return dict(  # noqa: C408
         image=sizes.image,
         window=sizes.filters[1:3],
         stride=sizes.stride,

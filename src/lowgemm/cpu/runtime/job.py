@@ -21,7 +21,7 @@ def worth(job: Ref, launch: Ref) -> Value:
 
 @dataclass(frozen=True)
 class RunJob(Routine):
-    """Takes a described job that has its launch, a result, a poll and scratch for its threads.
+    """Takes a described job that has its launch, a result, a poll, a team and scratch.
 
     It leaves in `cancelled` whether the job was stopped. The job can then be run again.
     """
@@ -38,8 +38,7 @@ class RunJob(Routine):
 
     def emit(self, f: Function, job: JobRef) -> None:
         launch, threads = Ref(f, job.launch, Launch), job.threads
-        job.run_task, job.team = f.address_of(self.run_task), launch.team
-        job.cancelled = f.constant(0)
+        job.run_task, job.cancelled = f.address_of(self.run_task), 0
         number = f.variable((job.k <= launch.safe_depth).to(I64))
         with f.when(job.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)), f.repeat() as leave_if:
             job.current = launch.passes[number]

@@ -77,8 +77,9 @@ class RunTask(RunsTask):
             return start.get(), stop - start
 
         notes = Ref(f, job.scratch + job.scratch_stride * thread, Notes)
-        with f.when(is_first.ne(0)):
+        with f.when(is_first.ne(0) & (job.series.eq(0) | job.series.ne(notes.series))):
             notes.packed.start, notes.kept.start, notes.unreported = -1, -1, 0
+            notes.series = job.series
         with f.when(current.rows_first.ne(0)):  # swap the two lowest digits of the number
             blocks = job.row_blocks * job.column_blocks
             row, column = rest % blocks // job.column_blocks, rest % job.column_blocks

@@ -1,0 +1,1 @@
+"""Programs: lists of jobs that run in one native call, with sizes that the call supplies."""
