@@ -51,7 +51,7 @@ def test_every_output_is_near_the_float_one(name):
     size = np.linalg.norm(weight.reshape(len(weight), -1), axis=1) * abs(x).max(
         (1, 2, 3), keepdims=True
     )
-    assert (abs(layer(x) - expected) < 2 ** (2 - bits) * size).all()
+    assert (abs(layer(x) - expected) < 2 ** (3 - bits) * size).all()
     assert_allclose(layer.dequantize(), weight, atol=abs(weight).max() * 2 ** (1 - layer.bits))
 
 

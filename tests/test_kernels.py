@@ -166,7 +166,7 @@ def test_packed_rows_of_a_serve_several_blocks_of_b(kernel, threads, monkeypatch
     lg.set_num_threads(threads)
     monkeypatch.setattr(host, "caches", lambda: host.Caches(16 << 10, 64 << 10))
     monkeypatch.setattr(tiled, "_MAX_KEPT_BYTES", 800 << 10)
-    monkeypatch.setattr(launches, "_passes", launches._passes.__wrapped__)
+    monkeypatch.setattr(launches, "passes_of", launches.passes_of.__wrapped__)
     rng = seeded(kernel.name)
     for m, n, k in [(150, 600, 100), (1100, 520, 501)]:
         a = placed(values(rng, np.int8, 2, m, k), "strided")

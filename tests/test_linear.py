@@ -213,7 +213,7 @@ W = np.ones((3, 40))
         (lambda: lg.Linear.from_state_dict({}), ValueError, "has no 'format'"),
         (lambda: lg.Linear.from_state_dict([]), TypeError, "must be a mapping, got list"),
         (lambda: lg.Linear(W, [1, 2]), ValueError, r"bias must have shape \(3,\)"),
-        (lambda: lg.Linear(W, bits=5), ValueError, "bits must be 8 or 4, got 5"),
+        (lambda: lg.Linear(W, bits=5), ValueError, "bits must be 8, 7 or 4, got 5"),
         (lambda: lg.Linear(W, group=20), ValueError, "multiple of 8, got 20"),
         (lambda: lg.Linear(W, activation="tanh"), ValueError, "activation"),
         (lambda: lg.Linear(lg.quantize(W), bits=4), ValueError, "disagree"),

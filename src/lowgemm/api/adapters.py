@@ -9,7 +9,9 @@ from lowgemm.api import checks
 from lowgemm.api.matmul import CONTEXT
 from lowgemm.api.multiply import as_workspace, run
 from lowgemm.cpu.backend import CPU
-from lowgemm.cpu.binding import flat_buffers, regroup
+from lowgemm.cpu.binding import flat_buffers, regroup, tensors
+from lowgemm.cpu.filter_memory import FilterMemory
+from lowgemm.cpu.layer_memory import Memory
 from lowgemm.dispatch import planning, routes
 from lowgemm.dispatch.registry import Choice
 from lowgemm.dispatch.true_sums import TrueSums, empty_operands
@@ -18,12 +20,15 @@ from lowgemm.model.call import Call, Context
 __all__ = [
     "CONTEXT",
     "Choice",
+    "FilterMemory",
+    "Memory",
     "as_workspace",
     "checked",
     "empty_operands",
     "flat_buffers",
     "regroup",
     "run",
+    "tensors",
 ]
 
 workspace_bytes = functools.partial(planning.workspace_bytes, CPU)

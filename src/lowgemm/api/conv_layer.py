@@ -48,6 +48,7 @@ class Conv2d(Layer):
     """
 
     __module__ = "lowgemm"
+    form: FilterForm
     shape: tuple[int, ...]
     stride: tuple[int, int]
     dilation: tuple[int, int]
@@ -80,7 +81,7 @@ class Conv2d(Layer):
 
     def _hold(self, memory: FilterMemory) -> None:
         super()._hold(memory)
-        self._set(**memory.form._asdict())
+        self._set(form=memory.form, **memory.form._asdict())
 
     def __call__(self, x: npt.ArrayLike) -> Any:
         """`x` is (N, H, W, C). The result's type is as for `Linear`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -70,25 +71,41 @@ class Linear(Layer):
         activation: str | None = None,
         condition: bool = True,
     ) -> None:
-        matrix = weight if isinstance(weight, Quantized) else float32_range("weight", weight)
-        if len(matrix.shape) != 2 or matrix.shape[1] > MAX_FEATURES:
-            raise ValueError(
-                f"weight must have shape (out, in), with in up to {MAX_FEATURES}; "
-                f"got {matrix.shape}"
-            )
-        rows, depth = matrix.shape
-        rest = checked_finish(rows, bias, activation)
-        if isinstance(matrix, Quantized):
-            if bits not in (8, matrix.bits) or group not in (None, matrix.group):
-                raise ValueError(
-                    f"bits={bits} and group={group} disagree with the Quantized weight's own"
-                )
-            self._hold(Memory.of(conditioning.from_quantized(matrix, **rest)))
+        if not isinstance(weight, Quantized):
+            matrix = float32_range("weight", weight)
+            self._hold(Memory.of(_from_floats(matrix, bits, group, condition, bias, activation)))
             return
-        if conditioning.check_bits(bits, group) == 4 and group is None:
-            group = _DEFAULT_GROUP
-        size = 0 if group is None else conditioning.check_group(count("group", group), depth)
-        self._hold(Memory.of(conditioning.from_floats(matrix, bits, size, condition, **rest)))
+        rest = checked_finish(_sizes(weight)[0], bias, activation)
+        if bits not in (8, weight.bits) or group not in (None, weight.group):
+            raise ValueError(
+                f"bits={bits} and group={group} disagree with the Quantized weight's own"
+            )
+        self._hold(Memory.of(conditioning.from_quantized(weight, **rest)))
+
+    @classmethod
+    @standard_floats()
+    def sharing_input(
+        cls,
+        weights: Sequence[npt.ArrayLike],
+        biases: Sequence[Any],
+        *,
+        bits: int = 8,
+        group: int | None = None,
+    ) -> list[Linear]:
+        """Layers that are conditioned as one, so that a graph can quantize their input once."""
+        parts = [float32_range("weight", x) for x in weights]
+        whole, start, layers = (
+            _from_floats(
+                np.concatenate(parts) if parts[1:] else parts[0], bits, group, True, None, None
+            ),
+            0,
+            [],
+        )
+        for part, bias in zip(parts, biases, strict=True):
+            rows, start = slice(start, start + len(part)), start + len(part)
+            own = dataclasses.replace(whole.rows(rows), **checked_finish(len(part), bias, None))
+            layers.append(cls._holding(Memory.of(own)))
+        return layers
 
     def _hold(self, memory: Memory) -> None:
         super()._hold(memory)
@@ -142,6 +159,25 @@ class Linear(Layer):
         options = {"bits": self.bits, "group": self.group, "activation": self.activation}
         shown = ", ".join(f"{name}={x!r}" for name, x in options.items() if x is not None)
         return f"Linear({self.in_features} -> {self.out_features}, {shown})"
+
+
+def _sizes(weight: Any) -> tuple[int, ...]:
+    if len(weight.shape) != 2 or weight.shape[1] > MAX_FEATURES:
+        raise ValueError(
+            f"weight must have shape (out, in), with in up to {MAX_FEATURES}; got {weight.shape}"
+        )
+    return tuple(weight.shape)
+
+
+def _from_floats(
+    weight: Array, bits: int, group: int | None, condition: bool, *finish: Any
+) -> Weights:
+    rows, depth = _sizes(weight)
+    rest = checked_finish(rows, *finish)
+    if conditioning.check_bits(bits, group) == 4 and group is None:
+        group = _DEFAULT_GROUP
+    size = 0 if group is None else conditioning.check_group(count("group", group), depth)
+    return conditioning.from_floats(weight, bits, size, condition, **rest)
 
 
 def _stage(memory: Memory, bare: bool = False) -> Stage:

@@ -76,10 +76,10 @@ class Gpu(Backend):
             return PackedLines(interop.as_tensor(b))
 
     def pack_weights(self, weights: Weights, like: Any) -> Any:
-        if weights.group:
+        if weights.group or weights.bits != 8:
             raise ValueError(
                 "on a GPU, Linear has 8 bits and no groups; "
-                f"this one has {weights.bits} and groups of {weights.group}"
+                f"this one has {weights.bits} bits and group={weights.group or None}"
             )
         return self.pack(torch.from_numpy(weights.codes).to(interop.device_of(like)).T)
 

@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tqdm import tqdm
+
 from lowgemm.cpu import host
 from lowgemm.cpu.binding.scratch import GAP
 from lowgemm.cpu.codegen import CACHE_LINE
@@ -30,12 +32,8 @@ def _aligned(nbytes: Size) -> Size:
 class Program:
     """`frame` is what the native runner takes. It points into `code`, and to what `jobs` hold."""
 
-    def __init__(self, graph: Graph, context: Lowering) -> None:
-        self.graph, self._context, self._code = (
-            graph,
-            context,
-            Assembler(graph.inputs, len(graph.results)),
-        )
+    def __init__(self, graph: Graph, context: Lowering, shows_progress: bool) -> None:
+        self.graph, self._code = graph, Assembler(graph.inputs, len(graph.results))
         numbers, steps = range(len(graph.steps)), graph.steps
         stages = [
             list(x) for _, x in itertools.groupby(numbers, lambda i: steps[i].chain or -1 - i)
@@ -46,8 +44,14 @@ class Program:
         self._local = {
             x for x in arena.buffers_of(x for x in steps if x.chain) if users[x] == 1
         } & self._own
-        self.jobs = [lower(context, self._for_block(x) if x.chain else x) for x in steps]
+        shown = (
+            tqdm(steps, "compiling", leave=False, disable=None, delay=1)
+            if shows_progress
+            else steps
+        )
+        self.jobs = [lower(context, self._for_block(x) if x.chain else x) for x in shown]
         self._addresses: dict[Buffer, Size] = {COUNTING: 0}
+        self.likely = context.likely
         self._series: dict[object, int] = {}
 
         for x, y in dict.fromkeys((*graph.checks, *context.checks)):
@@ -78,6 +82,7 @@ class Program:
                 ("ndim",): x.ndim,
                 ("nbytes",): x.buffer.nbytes,
             }
+            fields["zeroed",] = int(x.buffer in self.graph.zeroed)
             for axis, (size, stride) in enumerate(x.axes):
                 fields |= {("shape", axis): size, ("strides", axis): stride}
             for path, size in fields.items():
@@ -89,7 +94,7 @@ class Program:
 
         Returns the rows in a block of each chain.
         """
-        code, likely = self._code, self._context.likely
+        code, likely = self._code, self.likely
         scratch = _aligned(
             max((x.launch.scratch_bytes for job in self.jobs for x in job.choices), default=0)
         )

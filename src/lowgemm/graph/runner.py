@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ _THREADS, _TEAM, _AFTER_STEP = (
 )
 
 Inputs = Sequence[Any]  # arrays, tensors and ints
+Watch = Callable[[Program], Callable[[int], None]]  # gives what to call after each of its steps
 
 
 def has_form(number: int, format: Format, ndim: int) -> tuple[Size, Size]:
@@ -45,23 +47,32 @@ class Runner:
     """
 
     def __init__(
-        self, build: Callable[[Inputs], Graph], kernel: Choice = None, is_guarded: bool = False
+        self,
+        build: Callable[[Inputs], Graph],
+        kernel: Choice = None,
+        is_guarded: bool = False,
+        shows_progress: bool = False,
     ) -> None:
         self.build, self.kernel, self.is_guarded = build, kernel or BUILT_IN, is_guarded
+        self.shows_progress = shows_progress  # on a terminal, if compiling takes long
         self.programs: list[Program] = []
 
-    def repeat(self, inputs: Inputs, context: Context) -> tuple[Array, ...] | None:
+    def repeat(
+        self, inputs: Inputs, context: Context, watch: Watch | None = None
+    ) -> tuple[Array, ...] | None:
         """The results, or None if no program that has been made is for such inputs."""
         for program in self.programs:
-            if (results := run(program, inputs, context)) is not None:
+            if (results := _run(program, inputs, context, watch)) is not None:
                 return results
         return None
 
-    def run(self, inputs: Inputs, context: Context) -> tuple[Array, ...] | None:
+    def run(
+        self, inputs: Inputs, context: Context, watch: Watch | None = None
+    ) -> tuple[Array, ...] | None:
         """None if the graph's own checks refuse the inputs."""
-        if (results := self.repeat(inputs, context)) is None:
+        if (results := self.repeat(inputs, context, watch)) is None:
             program = self.program_for(inputs)
-            if (results := run(program, inputs, context)) is not None:
+            if (results := _run(program, inputs, context, watch)) is not None:
                 self.programs = [program, *self.programs][:_MOST_PROGRAMS]
         return results
 
@@ -74,7 +85,7 @@ class Runner:
                 arguments.admit(x.dtype)
             elif not isinstance(x, int):
                 tensors.admit(sys.modules["torch"])
-        program = Program(graph, Lowering(_example(inputs), [], self.kernel))
+        program = Program(graph, Lowering(_example(inputs), [], self.kernel), self.shows_progress)
         program.frame[number_of("is_guarded")] = self.is_guarded
         return program
 
@@ -87,14 +98,15 @@ class Runner:
         return context.planned[-1]
 
 
-def run(
-    program: Program, inputs: Inputs, context: Context, after_step: int = 0
+def _run(
+    program: Program, inputs: Inputs, context: Context, watch: Watch | None
 ) -> tuple[Array, ...] | None:
     frame = program.frame.copy()
     if context.max_threads:
         frame[_THREADS], frame[_TEAM] = context.max_threads, context.team
-    if after_step:
-        frame[_AFTER_STEP] = after_step
+    if watch:
+        callback = ctypes.CFUNCTYPE(None, ctypes.c_int64)(watch(program))
+        frame[_AFTER_STEP] = ctypes.cast(callback, ctypes.c_void_p).value
     results: tuple[Array, ...] | None = programs.runner()(frame, *inputs)
     return results
 

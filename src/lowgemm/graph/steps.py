@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 from lowgemm.graph import expressions
 from lowgemm.graph.expressions import Expr
-from lowgemm.graph.views import Sizes, View
+from lowgemm.graph.views import Buffer, Sizes, View
 from lowgemm.model.epilogue import STRIDED, Source
 from lowgemm.model.formats import Format
 from lowgemm.model.formulas import ACCESSES
@@ -134,6 +134,7 @@ class Product(Step):
     windows: Convolution | None = None
     a_zero: View | None = None
     ranges: tuple[Range, Range] | None = None  # of integers; their sums are promised to fit int32
+    fuses: bool = True  # whether passes may join it with its neighbours
     series: int = 0  # if not 0, products with this number have one A, and quantize it once
 
     @functools.cached_property
@@ -190,6 +191,7 @@ class Graph:
     steps: list[Step] = field(default_factory=list)
     results: list[View] = field(default_factory=list)  # each the whole of a buffer
     checks: list[tuple[Size, Size]] = field(default_factory=list)  # it runs only if each is equal
+    zeroed: set[Buffer] = field(default_factory=set)  # the results that are to start as zeros
 
     def add(self, step: Step) -> None:
         self.steps.append(step)

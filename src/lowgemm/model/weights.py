@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,10 @@ class Weights:
         centred = np.ones(rows, bool) if version == 1 else array("centred", (rows,), "bool")
         form = (bool(rotated), NUMBERED_ACTIVATIONS[activation], bits, group)
         return cls(codes, scale, bias, balance, mean, centred, *form, **groups)
+
+    def rows(self, part: slice) -> Weights:
+        names = ("codes", "scale", "bias", "centred", "group_scale", "group_zero")
+        return replace(self, **{x: vars(self)[x][part] for x in names if vars(self)[x] is not None})
 
     def steps(self) -> Array:
         """W without `scale`, in float32."""

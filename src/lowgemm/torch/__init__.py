@@ -1,4 +1,4 @@
-"""Quantizing a PyTorch model's linear layers, with no calibration data (extra `[torch]`)."""
+"""Quantizing and compiling a PyTorch model, with no calibration data (extra `[torch]`)."""
 
 try:
     import torch  # noqa: F401
@@ -7,7 +7,20 @@ except ModuleNotFoundError as error:
         "lowgemm.torch needs PyTorch: install lowgemm's extra [torch]"
     ) from error
 
+from lowgemm.torch.compiling import compile
+from lowgemm.torch.conv import QuantizedConv
 from lowgemm.torch.convert import LayerReport, Report, quantize, report
-from lowgemm.torch.module import QuantizedLinear
+from lowgemm.torch.explaining import Explanation, explain
+from lowgemm.torch.linear import QuantizedLinear
 
-__all__ = ["LayerReport", "QuantizedLinear", "Report", "quantize", "report"]
+__all__ = [
+    "Explanation",
+    "LayerReport",
+    "QuantizedConv",
+    "QuantizedLinear",
+    "Report",
+    "compile",
+    "explain",
+    "quantize",
+    "report",
+]

@@ -1,8 +1,10 @@
-"""Replacing a model's linear layers, and reporting what that did to each."""
+"""Replacing a model's layers, and reporting what that did to each."""
 
 from __future__ import annotations
 
 import fnmatch
+import math
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,9 +14,15 @@ from tqdm import tqdm
 
 from lowgemm.api.conditioning import check_bits
 from lowgemm.api.linear import Linear
-from lowgemm.torch.module import QuantizedLinear
+from lowgemm.torch import conv
+from lowgemm.torch.linear import QuantizedLinear
+from lowgemm.torch.module import QuantizedLayer
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score")
+# Neighbours with such names usually take one input, except for the queries of a cross-attention.
+# A wrong guess costs a little accuracy, and a graph merges only those that do.
+_SHARING = (r"([qkv]|query|key|value)(_proj|_lin)?", r"(gate|up)_proj|wi_[01]|w[13]")
+_CROSS_QUERY = r"(?i).*(cross|encoder_attn|encdec).*\.q\w*"
 _QUIET_SECONDS = 2  # before a progress bar appears
 
 
@@ -47,7 +55,7 @@ def report(model: nn.Module) -> Report:
     return Report(
         LayerReport(
             name,
-            (x.out_features, x.in_features),
+            (x.shape_of("weight")[0], math.prod(x.shape_of("weight")[1:])),
             x.layer.bits,
             x.layer.activation,
             x.error,
@@ -55,7 +63,7 @@ def report(model: nn.Module) -> Report:
             x.worst_error,
         )
         for name, x in model.named_modules()
-        if isinstance(x, QuantizedLinear)
+        if isinstance(x, QuantizedLayer)
     )
 
 
@@ -67,13 +75,16 @@ def quantize(
     skip: Iterable[str | nn.Module] | str = (),
     fuse: bool = True,
 ) -> nn.Module:
-    """Replace the model's `nn.Linear` and `Conv1D` layers in place, and return it.
+    """Replace the model's linear layers and convolutions in place, and return it.
+
+    A convolution is left in float where that is as fast, as a depthwise one is.
 
     If anything fails, the model is left as it was. A model that is itself one such layer cannot be
     changed in place, so its replacement is returned.
 
     Args:
-        bits: 8, or 4, which is lossy. The output head stays at 8.
+        bits: 8; 7, which is faster for many rows; or 4, which is lossy. At 4, the output head
+            and convolutions stay at 8.
         group: As for `lowgemm.Linear`.
         skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
             their names, or glob patterns.
@@ -87,7 +98,7 @@ def quantize(
     skipped = _skipped(places, [skip] if isinstance(skip, str | nn.Module) else skip)
     names: dict[Any, list[str]] = {}  # the paths of each layer to convert
     for name, module in places:
-        if _is_plain_linear(module) and module not in skipped:
+        if _is_convertible(module) and module not in skipped:
             names.setdefault(module, []).append(name)
 
     replacements: dict[str, nn.Module] = {}
@@ -100,13 +111,18 @@ def quantize(
         leave=False,
         disable=None,
     ) as bar:
-        for module, paths in names.items():
-            options = (8, None) if bits == 4 and module in heads else (bits, group)
+        for modules in _together(names, fuse):
+            options = (8, None) if bits == 4 and modules[0] in heads else (bits, group)
             try:
-                replacements |= dict.fromkeys(paths, _converted(module, *options, fuse))
+                converted = _converted(modules, *options)
             except (ValueError, TypeError) as error:
-                raise type(error)(f"in layer {paths[0]!r}, {error}") from error
-            bar.update(module.weight.numel())
+                where = " or ".join(repr(names[x][0]) for x in modules)
+                raise type(error)(f"in layer {where}, {error}") from error
+            for module, replacement in zip(modules, converted, strict=True):
+                replacement.fuse = bool(fuse)
+                replacement.to(module.weight.device).train(module.training)
+                replacements |= dict.fromkeys(names[module], replacement)
+                bar.update(module.weight.numel())
     for path, replacement in replacements.items():
         if not path:
             return replacement
@@ -119,11 +135,28 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
 
 
-def _is_plain_linear(module: nn.Module) -> bool:
+def _is_convertible(module: nn.Module) -> bool:
     """A subclass with its own `forward`, or a layer with hooks, does more than we could."""
-    plain = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return (plain or _is_conv1d(module)) and not hooked
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        return False
+    if type(module) in (nn.Conv1d, nn.Conv2d):
+        return conv.pays(module)  # type: ignore[arg-type]
+    return _is_conv1d(module) or (
+        isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    )
+
+
+def _together(names: dict[Any, list[str]], fuse: bool) -> list[list[Any]]:
+    """The layers, in sets that are conditioned as one."""
+    sets: dict[Any, list[Any]] = {}
+    for module, (path, *_) in names.items():
+        parent, _, name = path.rpartition(".")
+        kind = next((x for x in _SHARING if re.fullmatch(x, name)), None)
+        shares = (
+            fuse and kind and isinstance(module, nn.Linear) and not re.fullmatch(_CROSS_QUERY, path)
+        )
+        sets.setdefault((parent, kind, module.in_features) if shares else module, []).append(module)
+    return list(sets.values())
 
 
 def _skipped(
@@ -155,19 +188,23 @@ def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module
 
 
 @torch.no_grad()
-def _converted(module: nn.Module, bits: int, group: int | None, fuse: bool) -> QuantizedLinear:
-    stored: torch.Tensor = module.weight  # type: ignore[assignment]
-    offsets: torch.Tensor | None = module.bias  # type: ignore[assignment]
-    if stored.is_meta:
+def _converted(modules: list[Any], bits: int, group: int | None) -> list[QuantizedLayer]:
+    if any(x.weight.is_meta for x in modules):
         raise ValueError("the weight is on the meta device; load the model's weights first")
-    if stored.is_cuda and (bits, group) != (8, None):
+    if modules[0].weight.is_cuda and (bits, group) != (8, None):
         raise ValueError(f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}")
-    weight = (stored.T if _is_conv1d(module) else stored).float().cpu()
-    bias = None if offsets is None else offsets.float().numpy(force=True)
-    layer = Linear(weight.numpy(force=True), bias, bits=bits, group=group)
-    replacement = QuantizedLinear(
-        layer, dtype=stored.dtype, has_bias=bias is not None, transposed=_is_conv1d(module)
-    )
-    replacement.fuse = bool(fuse)
-    replacement.measure(weight)
-    return replacement.to(stored.device).train(module.training)
+    weights = [(x.weight.T if _is_conv1d(x) else x.weight).detach().float().cpu() for x in modules]
+    replacements: list[QuantizedLayer]
+    if weights[0].ndim > 2:
+        replacements = [conv.QuantizedConv(modules[0], 7 if bits == 7 else 8)]
+    else:
+        layers = Linear.sharing_input(weights, [x.bias for x in modules], bits=bits, group=group)
+        replacements = [
+            QuantizedLinear(
+                layer, dtype=x.weight.dtype, has_bias=x.bias is not None, transposed=_is_conv1d(x)
+            )
+            for layer, x in zip(layers, modules, strict=True)
+        ]
+    for replacement, weight in zip(replacements, weights, strict=True):
+        replacement.measure(weight)
+    return replacements

@@ -1,7 +1,8 @@
-"""The module that takes a linear layer's place."""
+"""What the modules that take the place of torch's layers share."""
 
 from __future__ import annotations
 
+import abc
 import math
 from typing import Any
 
@@ -13,9 +14,6 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from lowgemm.api.linear import Linear
 from lowgemm.torch import operators
 from lowgemm.torch.stand_in import StandIn
-from lowgemm.torch.threads import context_for
-
-_PROBE_ROWS = 32  # an output's error is then measured to about an eighth of itself
 
 # Saved as "weight". Loaders only warn of a missing key, and would leave a float model with random
 # weights. A key of the wrong shape is an error to them all, with or without lowgemm.
@@ -36,32 +34,24 @@ def _autocast(result: Tensor) -> Tensor:
     return result.to(torch.get_autocast_dtype(device)) if applies else result
 
 
-class QuantizedLinear(nn.Module):
-    """Runs a `lowgemm.Linear`. It has no parameters; its state dict is the layer's.
+class QuantizedLayer(nn.Module, abc.ABC):
+    """Runs one of lowgemm's layers. It has no parameters; its state dict is the layer's.
 
     `weight` and `bias` can be read, or replaced whole; a new weight is quantized as the old was.
     """
 
-    __module__ = "lowgemm.torch"
-    layer: Linear
+    layer: Any
     has_bias: bool
     _like: Tensor
     # The layer's own bytes, for recorded graphs. As a buffer, `.to()` and `.type()` would alter it.
     _memory: Tensor
+    transposed = False
     fuse = True  # whether a compiled graph may fuse it with its neighbours
     error = worst_error = math.nan  # see `measure`
 
-    def __init__(
-        self,
-        layer: Linear,
-        *,
-        dtype: torch.dtype = torch.float32,
-        has_bias: bool = True,
-        transposed: bool = False,
-    ) -> None:
-        """`transposed` is for Hugging Face's `Conv1D`, whose weight has the shape (in, out)."""
+    def __init__(self, layer: Any, dtype: torch.dtype, has_bias: bool) -> None:
         super().__init__()
-        self.layer, self.has_bias, self.transposed = layer, has_bias, transposed
+        self.layer, self.has_bias = layer, has_bias
         # Empty, and there to follow the model through `.to()`.
         self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
         self._add_tie_points()
@@ -70,49 +60,54 @@ class QuantizedLinear(nn.Module):
         for name in _TIE_POINTS:
             self.register_buffer(name, self._like.new_empty(0), persistent=False)
 
+    @abc.abstractmethod
+    def shape_of(self, part: str) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def _run(self, x: Tensor, as_operator: bool) -> Tensor: ...
+
+    @abc.abstractmethod
+    def _quantized(self, weight: Tensor) -> Any:
+        """A layer like this one's, with that weight."""
+
+    @abc.abstractmethod
+    def _errors(self, weight: Tensor) -> Tensor:
+        """The root mean square of each output's error, with no bias, on standard normal inputs."""
+
     def forward(self, x: Tensor) -> Tensor:
-        result: Tensor
         # A dispatch mode, such as that of `make_fx`, sees only operators.
-        if (
-            _is_recording()
-            or is_in_torch_dispatch_mode()
-            or (x.requires_grad and torch.is_grad_enabled())
-        ):
-            result = operators.linear(x, self._memory, self.out_features)
-        else:
-            result = self.layer.run(x, context_for(torch.get_num_threads()))
+        is_seen = _is_recording() or is_in_torch_dispatch_mode()
+        result = self._run(x, is_seen or (x.requires_grad and torch.is_grad_enabled()))
         if torch._C._is_any_autocast_enabled():  # far quicker than asking about x's device
             return _autocast(result)
         return result
 
     def measure(self, weight: Tensor) -> None:
-        """Record the errors against a float `weight` of shape (out, in), on standard normal rows.
+        """Record the errors against a float `weight` with outputs first, on standard normal inputs.
 
         `error` is that of all outputs together, and `worst_error` that of the worst, each relative
         to what the weights would give on average. The bias and the activation are left out.
         """
-        rows = np.random.default_rng(0).standard_normal((_PROBE_ROWS, self.in_features), np.float32)
-        probe, weight = torch.from_numpy(rows), weight.detach().float().cpu()
-        actual = self.layer.run(probe, context_for(torch.get_num_threads()), bare=True)
-        errors = (actual - probe @ weight.T).double().square().mean(0).sqrt()
-        sizes = torch.from_numpy(np.sqrt(np.einsum("ij,ij->i", weight, weight, dtype=np.float64)))
+        weight = weight.detach().float().cpu()
+        errors, rows = self._errors(weight), weight.flatten(1)
+        sizes = torch.from_numpy(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
         self.error = float((errors.norm() / sizes.norm()).nan_to_num())
         self.worst_error = float((errors / sizes).nan_to_num().numpy().max(initial=0))
 
     # Reading and replacing the weight and the bias
 
-    def shape_of(self, part: str) -> tuple[int, ...]:
-        return (self.out_features, self.in_features)[: 2 if part == "weight" else 1]
-
     def dequantize(self) -> Tensor:
-        """The weight that it stands for, of shape (out, in)."""
-        return operators.floats_of(self.layer, "weight", self._like)
+        """The weight that it stands for, with its outputs first."""
+        return operators.floats_of(self.layer, "weight", self._like).view(self.shape_of("weight"))
 
     def _read(self, part: str, transposed: bool) -> Tensor:
         if not _is_recording():
             return StandIn(self, part, transposed)
         # A graph drops this where only the type or the shape is read.
-        values: Tensor = operators.floats(self._memory, part, self._like, self.shape_of(part))
+        is_conv = len(self.shape_of("weight")) > 2
+        values: Tensor = operators.floats(
+            self._memory, part, self._like, self.shape_of(part), is_conv
+        )
         return values.T if transposed else values
 
     @property
@@ -138,24 +133,21 @@ class QuantizedLinear(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def _hold(self, layer: Linear) -> None:
+    def _hold(self, layer: Any) -> None:
         vars(self).update(_memory=operators.memory_of(layer), layer=layer)
-        self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def _set_weight(self, value: Tensor) -> None:
         old, shape = self.layer, self.weight.shape
         if not isinstance(value, Tensor) or value.shape != shape:
             found = tuple(value.shape) if isinstance(value, Tensor) else value
             raise ValueError(f"weight must be a tensor of shape {tuple(shape)}, got {found!r}")
-        if isinstance(value, StandIn) and value.transposed == self.transposed:
-            self.layer = value.layer.with_finish(
-                old.bias, old.activation
-            )  # with no second rounding
+        is_ours = isinstance(value, StandIn) and value.transposed == self.transposed
+        if is_ours and isinstance(value.layer, Linear):  # type: ignore[attr-defined]
+            # It takes no second rounding.
+            self.layer = value.layer.with_finish(old.bias, old.activation)  # type: ignore[attr-defined]
             return
         weight = (value.T if self.transposed else value).detach().clone()
-        self.layer = Linear(
-            weight, old.bias, bits=old.bits, group=old.group, activation=old.activation
-        )
+        self.layer = self._quantized(weight)
         self.measure(weight)
 
     # Saving and loading
@@ -189,13 +181,19 @@ class QuantizedLinear(nn.Module):
         stored = {
             key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)
         }
-        if "format" not in stored:
+        if not self._is_whole(stored):
             missing_keys.append(f"{prefix}format")
         try:
             if stored:  # even without `strict`, values that are given must not be ignored
                 self._load(stored)
         except (ValueError, TypeError) as error:
             error_msgs.append(f"in {prefix!r}, {error}")
+
+    def _is_whole(self, stored: dict[str, Any]) -> bool:
+        return "format" in stored
+
+    def _fits(self, layer: Any) -> bool:
+        return bool(operators.shape_of(layer) == operators.shape_of(self.layer))
 
     def _load(self, stored: dict[str, Any]) -> None:
         if "format" not in stored:
@@ -204,9 +202,8 @@ class QuantizedLinear(nn.Module):
                 "load float weights before quantizing"
             )
         old = self.layer
-        layer = Linear.from_state_dict({name: _as_array(x) for name, x in stored.items()})
-        same_shape = (old.in_features, old.out_features) == (layer.in_features, layer.out_features)
-        if not same_shape or len({old.activation, layer.activation} - {None}) > 1:
+        layer = type(old).from_state_dict({name: _as_array(x) for name, x in stored.items()})
+        if not self._fits(layer) or len({old.activation, layer.activation} - {None}) > 1:
             raise ValueError(f"the layer is {old}, but the state dict holds {layer}")
         # Version 0.1 moved an activation from the next module into the layer. Where it sits is a
         # matter of the model, which a state dict does not change.
@@ -215,7 +212,7 @@ class QuantizedLinear(nn.Module):
         self.layer, self.has_bias = layer, self.has_bias or bool(layer.bias.any())
 
     def extra_repr(self) -> str:
-        return repr(self.layer).removeprefix("Linear(").removesuffix(")")
+        return repr(self.layer).partition("(")[2].removesuffix(")")
 
 
 def _as_array(stored: Any) -> Any:

@@ -6,6 +6,7 @@ and all views of them, have no memory of their own and refuse writes.
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,7 @@ class ReadOnly(Tensor):
 
 
 class StandIn(ReadOnly):
-    """A `QuantizedLinear`'s whole "weight" or "bias", as it was when it was read.
+    """A quantized layer's whole "weight" or "bias", as it was when it was read.
 
     Multiplying by the weight, as `nn.MultiheadAttention` does, runs the quantized kernel. Any other
     use gets a dequantized copy, made for the occasion.
@@ -112,7 +113,7 @@ class StandIn(ReadOnly):
 
     def __new__(cls, module: Any, part: str, transposed: bool) -> StandIn:
         shape, like = module.shape_of(part), module._like
-        strides = (shape[1], 1) if part == "weight" else (1,)
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         order = -1 if transposed else 1
         self: StandIn = Tensor._make_wrapper_subclass(
             cls, shape[::order], strides[::order], dtype=like.dtype, device=like.device
@@ -124,7 +125,7 @@ class StandIn(ReadOnly):
         self.layer, self.like = module.layer, module._like
 
     def dense(self) -> Tensor:
-        values = floats_of(self.layer, self.part, self.like)
+        values = floats_of(self.layer, self.part, self.like).view(self.module.shape_of(self.part))
         return values.t() if self.transposed else values
 
     def _assign(self, values: Tensor) -> None:
@@ -148,7 +149,7 @@ def _without_floats(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         x, weight, transposed, bias = args[0], args[1], True, None
     else:
         return None
-    is_weight = isinstance(weight, StandIn) and weight.part == "weight"
+    is_weight = isinstance(weight, StandIn) and weight.part == "weight" and weight.ndim == 2
     plain_rows = type(x) in (Tensor, torch.nn.Parameter)
     if kwargs or not (is_weight and weight.transposed == transposed and plain_rows):
         return None

@@ -24,7 +24,12 @@ WRITEABLE = 0x400
 CONTIGUOUS = 0x1 | 0x2  # in C's order or in Fortran's
 
 # Places in NumPy's table of C functions, which its ABI fixes.
-_NUMPY_FUNCTIONS = {"PyArray_Return": 76, "PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+_NUMPY_FUNCTIONS = {
+    "PyArray_Return": 76,
+    "PyArray_Zeros": 183,
+    "PyArray_NewFromDescr": 94,
+    "PyArray_SetBaseObject": 282,
+}
 
 
 class Object(Structure):

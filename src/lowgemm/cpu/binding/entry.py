@@ -18,7 +18,7 @@ from lowgemm.cpu.abi import Job, JobRef, Launch, Stop
 from lowgemm.cpu.binding import arguments, cpython, progress, results, scratch, tensors
 from lowgemm.cpu.binding.arguments import Arguments
 from lowgemm.cpu.binding.cpython import Descr, NdArray, decref, incref, null, tuple_item
-from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Target, Value
+from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Ref, Routine, Target, Value
 from lowgemm.cpu.runtime import pool, system
 from lowgemm.cpu.runtime.describe import Describe, Key, Request
 from lowgemm.cpu.runtime.job import RunJob, worth
@@ -214,7 +214,11 @@ class _Response:
             done_if(dtype.eq(0))
             itemsize = Ref(f, dtype, Descr).itemsize
             nbytes = job.matrices * job.m * job.n * itemsize
-            self.result.set(self.checked(results.new(f, dtype, ndim, shape, null(f), nbytes)))
+            self.result.set(
+                self.checked(
+                    results.new(f, dtype, ndim, shape, null(f), nbytes, f.constant(0, FLAG))
+                )
+            )
             out = job.views[Slot.OUT]
             out.data = Ref(f, self.result, NdArray).data
             for name in ("down", "across", "item"):

@@ -70,7 +70,7 @@ class RunProgram(Routine):
             x = Ref(
                 f, inputs + frame.inputs * ctypes.sizeof(Input) + i * ctypes.sizeof(Result), Result
             )
-            layout = x.ndim, x.shape.address, x.strides.address, x.nbytes
+            layout = x.ndim, x.shape.address, x.strides.address, x.nbytes, x.zeroed.ne(0)
             array = checked(results.new(f, x.dtype.to(POINTER), *layout))
             f.store(made + cpython.TUPLE_ITEMS + i * 8, array)
             x.data = Ref(f, array, NdArray).data

@@ -50,7 +50,7 @@ class Result(Structure):
     """A new array, with no gaps between its elements."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("data", "dtype", "ndim", "nbytes")),
+        *((name, c_int64) for name in ("data", "dtype", "ndim", "nbytes", "zeroed")),
         ("shape", c_int64 * INNER),
         ("strides", c_int64 * INNER),
     )

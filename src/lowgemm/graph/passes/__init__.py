@@ -8,6 +8,7 @@ from lowgemm.graph.passes.fold import fold
 from lowgemm.graph.passes.forward_copies import forward_copies
 from lowgemm.graph.passes.inline import inline, inline_elementwise
 from lowgemm.graph.passes.into_epilogue import into_epilogue
+from lowgemm.graph.passes.lazy_zeros import lazy_zeros
 from lowgemm.graph.passes.merge import merge
 from lowgemm.graph.passes.prune import prune
 from lowgemm.graph.steps import Graph
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     forward_copies,
     fold,
     prune,
+    lazy_zeros,
     merge,
     chain_rows,
 )

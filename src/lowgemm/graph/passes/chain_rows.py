@@ -58,7 +58,7 @@ def _has_own_rows(step: Step, view: View, rows: Size) -> bool:
 
 
 def _by_rows(step: Step, rows: Size) -> Step | None:
-    if isinstance(step, Product) and step.quantizing:
+    if isinstance(step, Product) and step.quantizing and step.fuses:
         views, leading = [step.out, step.a, *step.operands], range(step.out.ndim - 1)
     elif isinstance(step, Map) and step.only_store:
         views, leading = (

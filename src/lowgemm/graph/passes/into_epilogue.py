@@ -27,7 +27,11 @@ def into_epilogue(graph: Graph) -> None:
         ]
         for earlier in sorted((i for x in own for i in uses.writers[x]), reverse=True):
             product = uses.steps[earlier]
-            if isinstance(product, Product) and uses.can_move(product.reads, earlier, number):
+            if (
+                isinstance(product, Product)
+                and product.fuses
+                and uses.can_move(product.reads, earlier, number)
+            ):
                 if both := _joined(product, step):
                     uses.put(earlier, None)
                     uses.put(number, both)

@@ -14,7 +14,11 @@ def merge(graph: Graph) -> None:
     """Such products become neighbours in one series, whose threads keep their quantized rows."""
     steps: list[Step] = []
     for step in graph.steps:
-        place = _partner(steps, step) if isinstance(step, Product) and step.quantizing else None
+        place = (
+            _partner(steps, step)
+            if isinstance(step, Product) and step.quantizing and step.fuses
+            else None
+        )
         if place is None:
             steps.append(step)
             continue
@@ -32,7 +36,7 @@ def _partner(steps: list[Step], product: Product) -> int | None:
     read, written = ({memory_of(x) for x in views} for views in (product.reads, product.writes))
     for place in reversed(range(max(len(steps) - _FARTHEST, 0), len(steps))):
         step = steps[place]
-        if isinstance(step, Product) and _rows(step) == _rows(product):
+        if isinstance(step, Product) and step.fuses and _rows(step) == _rows(product):
             return None if memory_of(step.out) is memory_of(product.a) else place
         if any(memory_of(x) in read | written for x in step.writes) or any(
             memory_of(x) in written for x in step.reads

@@ -35,7 +35,9 @@ def _expect(graph: Graph, data: View, header: Any, example: bytes) -> None:
     graph.checks.append((_header_word(data, header, "kind"), header.from_buffer_copy(example).kind))
 
 
-def linear(graph: Graph, out: View, x: View, data: View, example: layer_memory.Memory) -> None:
+def linear(
+    graph: Graph, out: View, x: View, data: View, example: layer_memory.Memory, fuses: bool
+) -> None:
     form, matrix, header = example.form, example.matrix(), layer_memory.Header
     _expect(graph, data, header, example.header)
     vectors = {"scale": F32, "centred": BOOL, "bias": F32}
@@ -50,16 +52,22 @@ def linear(graph: Graph, out: View, x: View, data: View, example: layer_memory.M
     x, out = (each.insert(0, each.ndim == 1) for each in (graph.contiguous(x), out))
     b = View(data.buffer, formats.of(matrix), matrix.shape, (0, 0), data.offset + form.start)
     finish, packing = given(F32).activated(form.activation), Packing(matrix.stored, form.group)
-    graph.add(Product(x, b, out, finish, form.source, packing, quantizing))
+    graph.add(Product(x, b, out, finish, form.source, packing, quantizing, fuses=fuses))
 
 
 def conv2d(
-    graph: Graph, out: View, x: View, data: View, example: filter_memory.FilterMemory
+    graph: Graph,
+    out: View,
+    x: View,
+    data: View,
+    example: filter_memory.FilterMemory,
+    padding: Any = None,
+    fuses: bool = True,
 ) -> None:
-    """Both are (N, H, W, C)."""
+    """Both are (N, H, W, C). A `padding` takes the place of the layer's own."""
     form, places, count = example.form, example.places, example.form.shape[0]
     _expect(graph, data, filter_memory.Header, example.header)
-    sizes = Convolution.trusting(x.shape, *form[:5])
+    sizes = Convolution.trusting(x.shape, *form[:3], padding or form.padding, form.groups)
     x, sizes = products.subsampled(x, sizes, out)
     # Seven bits are signed, as Winograd's tile takes them.
     format, least = (I16, 0) if form.bits == WIDE else (U8, 0) if form.bits == 8 else (I8, -64)
@@ -77,7 +85,9 @@ def conv2d(
             b._replace(strides=(0, 0)),
             rest | {"packing": Packing(places.storage.format, 0, places.part_stride)},
         )
-    products.convolve(graph, out, codes, b, sizes, real.activated(form.activation), **rest)
+    products.convolve(
+        graph, out, codes, b, sizes, real.activated(form.activation), fuses=fuses, **rest
+    )
 
 
 def _quantized(graph: Graph, x: View, format: Format, span: Range) -> tuple[View, View, View]:

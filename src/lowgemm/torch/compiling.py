@@ -1,0 +1,152 @@
+"""`compile`: quantizing a model, and making its usual calls run as native graphs."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowgemm.torch.convert import quantize
+
+_MOST_GRAPHS = 32  # for one module: Dynamo makes one for each pattern of sizes that are 1
+# A cache's pages take no memory until they are filled, and one length needs only one graph.
+_CACHE_LENGTH = 2048
+# With any of these, a caller chooses the cache, or can see it or its length.
+_OWN_CACHE = (
+    *(
+        "cache_implementation",
+        "past_key_values",
+        "cache",
+        "assistant_model",
+        "prompt_lookup_num_tokens",
+    ),
+    *("return_dict_in_generate", "custom_generate", "guidance_scale", "max_cache_len"),
+)
+
+
+def compile(
+    model: nn.Module,
+    *,
+    bits: int = 8,
+    group: int | None = None,
+    skip: Iterable[str | nn.Module] | str = (),
+) -> nn.Module:
+    """Quantize the model in place, make its calls run as native graphs, and return it.
+
+    That covers `model(...)`, and for Hugging Face's models `generate` and `encode`. The first call
+    of each kind traces the model, which takes seconds; other sizes of batch and length then need no
+    more. In evaluation mode, results have no gradient. The arguments are as for `quantize`.
+    """
+    model = quantize(model, bits=bits, group=group, skip=skip)
+    for module in _entry_points(model):
+        if not isinstance(module.forward, Compiled):
+            module.forward = Compiled(module, {"attention_bits": 8})
+            if getattr(module, "_can_compile_fullgraph", False) and hasattr(module, "generate"):
+                module.generate = _Generate(module)  # type: ignore[assignment]
+    return model
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any(isinstance(x.forward, Compiled) or hasattr(x, "_orig_mod") for x in model.modules())
+
+
+def _entry_points(model: nn.Module) -> Iterator[nn.Module]:
+    """The modules that are called from outside: a container may only tokenize and pool."""
+    if hasattr(model, "encode") and hasattr(model, "tokenizer"):
+        inner = [x for x in model.modules() if hasattr(x, "main_input_name")]
+        model = inner[0] if inner else model
+    yield model
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(
+        model, "get_encoder"
+    ):
+        yield model.get_encoder()  # type: ignore[operator]
+
+
+class _Wrapper:
+    """Stands for a method. It is copied and pickled with its module, and then starts afresh."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module, self._name, self._own = module, name, vars(module).get(name)
+
+    @functools.cached_property
+    def __wrapped__(self) -> Callable[..., Any]:
+        method: Callable[..., Any] = self._own or getattr(type(self._module), self._name).__get__(
+            self._module
+        )
+        return method
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("__wrapped__", "_traced")}
+
+
+class Compiled(_Wrapper):
+    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
+        super().__init__(module, "forward")
+        self._options = options
+
+    @functools.cached_property
+    def _traced(self) -> Callable[..., Any]:
+        from lowgemm.torch.backend.partition import backend
+
+        # Dynamo keeps graphs by code object, and limits their number. So each module gets its own.
+        call = types.FunctionType(_call.__code__.replace(), globals())
+        limit = {"recompile_limit": _MOST_GRAPHS}.items()
+        known = {
+            name: x for name, x in limit if name in inspect.signature(torch.compile).parameters
+        }
+        return torch.compile(call, backend=backend, options=self._options or None, **known)  # type: ignore[call-overload, no-any-return]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch._C._get_tracing_state():
+            return self.__wrapped__(*args, **kwargs)
+        if torch.is_grad_enabled():
+            if self._module.training:
+                return self.__wrapped__(*args, **kwargs)
+            with torch.no_grad():
+                return self(*args, **kwargs)
+        return self._traced(
+            self.__wrapped__,
+            tuple(map(_any_size, args)),
+            {name: _any_size(x) for name, x in kwargs.items()},
+        )
+
+
+def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _any_size(x: Any) -> Any:
+    """An alias whose batch may vary, and its length too, unless it is an image."""
+    if type(x) is not Tensor or x.numel() < 2:
+        return x
+    alias, axes = x.detach(), 1 if x.ndim > 3 else x.ndim - 1
+    torch._dynamo.maybe_mark_dynamic(alias, tuple(range(axes if x.is_floating_point() else x.ndim)))
+    return alias
+
+
+class _Generate(_Wrapper):
+    """Asks for a cache that is updated in place, where the caller cannot tell."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, "generate")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("generation_config") or self._module.generation_config
+        chooses = any(
+            kwargs.get(x, getattr(config, x, None)) not in (None, False) for x in _OWN_CACHE
+        )
+        if not (
+            chooses
+            or args[1:]
+            or "generation_config" in kwargs
+            or kwargs.get("use_cache", config.use_cache) is False
+        ):
+            kwargs["cache_implementation"] = "static"
+            if hasattr(config, "max_cache_len"):
+                kwargs["max_cache_len"] = _CACHE_LENGTH
+        return self.__wrapped__(*args, **kwargs)

@@ -1,0 +1,119 @@
+"""The module that takes a convolution's place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowgemm.api.conv_layer import Conv2d
+from lowgemm.model.filter_weights import MAX_TAPS
+from lowgemm.torch import operators
+from lowgemm.torch.module import QuantizedLayer
+
+_COPIED = (
+    "in_channels",
+    "out_channels",
+    "kernel_size",
+    "stride",
+    "padding",
+    "dilation",
+    "groups",
+    "padding_mode",
+)
+_LEAST_TAPS, _LEAST_FILTERS = 24, 16  # of a filter, and in a group
+
+
+def pays(conv: nn.Conv1d | nn.Conv2d) -> bool:
+    """Whether it has enough products for each value that must be quantized, or laid out anew."""
+    taps, filters = conv.weight[0].numel(), conv.out_channels // conv.groups
+    is_plain = conv.padding_mode == "zeros" and not conv.weight.is_cuda
+    return is_plain and _LEAST_TAPS <= taps <= MAX_TAPS and filters >= _LEAST_FILTERS
+
+
+def layer_for(conv: Any, weight: Tensor, bias: Any, bits: int) -> Conv2d:
+    """With the steps of that module. One of one dimension takes images of one row."""
+    rows = 2 - len(conv.stride)
+    padding = conv.padding if isinstance(conv.padding, str) else (0,) * rows + tuple(conv.padding)
+    stride, dilation = ((1,) * rows + tuple(x) for x in (conv.stride, conv.dilation))
+    filters = (weight.unsqueeze(2) if rows else weight).permute(0, 2, 3, 1)
+    return Conv2d(
+        filters,
+        bias,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=conv.groups,
+        bits=bits,
+    )
+
+
+class QuantizedConv(QuantizedLayer):
+    """Runs a `lowgemm.Conv2d` in place of an `nn.Conv1d` or `nn.Conv2d`, whose settings it shows.
+
+    It is otherwise as `QuantizedLinear`, but it also loads a float layer's state, and quantizes it.
+    """
+
+    __module__ = "lowgemm.torch"
+    layer: Conv2d
+    kernel_size: tuple[int, ...]
+    out_channels: int
+
+    def __init__(self, conv: nn.Conv1d | nn.Conv2d, bits: int = 8) -> None:
+        super().__init__(
+            layer_for(conv, conv.weight, conv.bias, bits), conv.weight.dtype, conv.bias is not None
+        )
+        vars(self).update({name: getattr(conv, name) for name in _COPIED}, bits=bits)
+
+    def _hold(self, layer: Conv2d) -> None:
+        super()._hold(layer)
+        vars(self)["_numbers"] = tuple(layer.form.numbers())
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return (self.out_channels, self.layer.shape[3], *self.kernel_size)[
+            : None if part == "weight" else 1
+        ]
+
+    def _run(self, x: Tensor, as_operator: bool) -> Tensor:
+        axes = len(self.kernel_size)
+        if x.ndim not in (axes + 1, axes + 2):
+            raise ValueError(
+                f"x must have {axes + 1} or {axes + 2} axes, got shape {tuple(x.shape)}"
+            )
+        images = x if x.ndim == axes + 2 else x.unsqueeze(0)
+        # The result is channels-last only if the input is, as with torch's own layer.
+        in_planes = (
+            axes == 1
+            or images.is_contiguous()
+            or not images.is_contiguous(memory_format=torch.channels_last)
+        )
+        images = images.unsqueeze(2) if axes == 1 else images
+        result: Tensor
+        if as_operator:
+            result = operators.conv2d(images, self._memory, self._numbers, in_planes, self.fuse)
+        else:
+            result = operators.convolved(self.layer, images, in_planes)
+        result = result.squeeze(2) if axes == 1 else result
+        return result if x.ndim == axes + 2 else result.squeeze(0)
+
+    def _quantized(self, weight: Tensor) -> Conv2d:
+        return layer_for(self, weight, self.layer.bias, vars(self)["bits"])
+
+    def _errors(self, weight: Tensor) -> Tensor:
+        """Those of the weights alone, as an input's depend on its whole image."""
+        ours = operators.floats_of(self.layer, "weight", weight).flatten(1)
+        return torch.linalg.vector_norm(ours - weight.flatten(1), dim=1).double()  # type: ignore[no-any-return]
+
+    def _is_whole(self, stored: dict[str, Any]) -> bool:
+        return "format" in stored or stored.keys() >= {"weight", *["bias"] * self.has_bias}
+
+    def _fits(self, layer: Conv2d) -> bool:
+        return layer.form[:5] == self.layer.form[:5]
+
+    def _load(self, stored: dict[str, Any]) -> None:
+        if "format" in stored or not all(x.is_floating_point() for x in stored.values()):
+            return super()._load(stored)
+        for name in stored.keys() & {"weight", "bias"}:
+            setattr(self, name, stored[name])
+        return None
