@@ -182,7 +182,7 @@ def test_modules_that_read_the_weight_run_the_kernel(mode, monkeypatch):
     assert error(model.linear1.weight * 1, original) < 0.01
     with pytest.raises(RuntimeError, match="read-only"):
         model.linear1.weight.zero_()
-    monkeypatch.delattr(lg.Linear, "dequantize")
+    monkeypatch.setattr(lg.Linear, "dequantize", None)
     with mode():
         assert error(model(x), expected) < 0.01
 

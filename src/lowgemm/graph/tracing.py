@@ -30,19 +30,14 @@ def trace(read: View, written: View, sources: Sequence[View]) -> list[View] | Sp
     if start is None:
         return None
     last, moves = list(start), []
-    for number, (size, stride) in enumerate(read.axes):
+    for size, stride in read.axes:
         move: list[Size] | None = [0] * len(axes) if size == 1 else _places(stride, axes)
         if move is None:
             return None
-        for axis, step in zip(axes, move, strict=True):
-            if step and not at_most((size - 1) * step + 1, axis.size):
-                inner = exact_quotient(axis.size, step)
-                outer = inner and inner != 1 and exact_quotient(size, inner)
-                return Split(number, (outer, inner)) if inner and outer and outer != 1 else None
         last = [place + (size - 1) * step for place, step in zip(last, move, strict=True)]
         moves.append(move)
     if not all(at_most(place + 1, axis.size) for place, axis in zip(last, axes, strict=True)):
-        return None
+        return _split(read, moves, axes)
 
     def traced(number: int, source: View) -> View:
         def distance(places: Sequence[Size]) -> Size:
@@ -52,6 +47,15 @@ def trace(read: View, written: View, sources: Sequence[View]) -> list[View] | Sp
         return source.with_axes(own)._replace(offset=source.offset + distance(start))
 
     return [traced(number, source) for number, source in enumerate(sources, 1)]
+
+
+def _split(read: View, moves: list[list[Size]], axes: Sequence[Axis]) -> Split | None:
+    for number, (size, move) in enumerate(zip(read.shape, moves, strict=True)):
+        for axis, step in zip(axes, move, strict=True):
+            inner = exact_quotient(axis.size, step) or 1
+            if inner != 1 and (outer := exact_quotient(size, inner) or 1) != 1:
+                return Split(number, (outer, inner))
+    return None
 
 
 def _storage_order(view: View) -> list[int] | None:

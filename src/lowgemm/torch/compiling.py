@@ -71,14 +71,12 @@ class _Wrapper:
     """Stands for a method. It is copied and pickled with its module, and then starts afresh."""
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._module, self._name, self._own = module, name, vars(module).get(name)
+        self.__setstate__({"_module": module, "_name": name, "_own": vars(module).get(name)})
 
-    @functools.cached_property
-    def __wrapped__(self) -> Callable[..., Any]:
-        method: Callable[..., Any] = self._own or getattr(type(self._module), self._name).__get__(
-            self._module
-        )
-        return method
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._module: Any = state["_module"]
+        self.__wrapped__ = state["_own"] or getattr(type(self._module), state["_name"]).__get__(self._module)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name not in ("__wrapped__", "_traced")}
@@ -99,7 +97,14 @@ class Compiled(_Wrapper):
         known = {
             name: x for name, x in limit if name in inspect.signature(torch.compile).parameters
         }
-        return torch.compile(call, backend=backend, options=self._options or None, **known)  # type: ignore[call-overload, no-any-return]
+        traced = torch.compile(call, backend=backend, options=self._options or None, **known)  # type: ignore[call-overload]
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            marked = {name: _any_size(x) for name, x in kwargs.items()}
+            return traced(self.__wrapped__, tuple(map(_any_size, args)), marked)
+
+        return enter  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch._C._get_tracing_state():
@@ -109,11 +114,7 @@ class Compiled(_Wrapper):
                 return self.__wrapped__(*args, **kwargs)
             with torch.no_grad():
                 return self(*args, **kwargs)
-        return self._traced(
-            self.__wrapped__,
-            tuple(map(_any_size, args)),
-            {name: _any_size(x) for name, x in kwargs.items()},
-        )
+        return self._traced(args, kwargs)
 
 
 def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

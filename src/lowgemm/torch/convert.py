@@ -111,7 +111,7 @@ def quantize(
         leave=False,
         disable=None,
     ) as bar:
-        for modules in _together(names, fuse):
+        for modules in _together(names, fuse and bits != 4):
             options = (8, None) if bits == 4 and modules[0] in heads else (bits, group)
             try:
                 converted = _converted(modules, *options)
@@ -147,7 +147,7 @@ def _is_convertible(module: nn.Module) -> bool:
 
 
 def _together(names: dict[Any, list[str]], fuse: bool) -> list[list[Any]]:
-    """The layers, in sets that are conditioned as one."""
+    """The layers, in sets that are conditioned as one. That costs too much accuracy at 4 bits."""
     sets: dict[Any, list[Any]] = {}
     for module, (path, *_) in names.items():
         parent, _, name = path.rpartition(".")

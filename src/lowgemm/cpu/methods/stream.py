@@ -37,6 +37,7 @@ from lowgemm.model.formats import F32, I7, I8, U8
 from lowgemm.model.problem import Problem, rounded_depth
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, MAX_FEATURES
 
+_NEAR_BYTES = 2048  # how far ahead a single strip fetches
 _MAX_MC = 384  # more rows would not make B's trip from memory any less noticeable
 # A model's weights seldom stay in cache between calls. Small ones count for half, since a thread
 # loses time on them where they do stay.
@@ -112,7 +113,15 @@ class StreamDriver(Driver):
             a_sums = task.for_method + patch.row * groups * F32.itemsize
             f.run(self.tile, t=call, groups=groups, group=group, a_sums=a_sums)
         else:
-            f.run(self.tile, t=call, onward=Onward.single(f))
+            f.run(self.tile, t=call, onward=self._fetching(task, call.panel, patch))
+
+    def _fetching(self, task: Task, panel: Value, patch: Patch) -> Onward:
+        """Weights come from memory, so each strip fetches its share of the next chunk's panel."""
+        dot = self.dot
+        pace = (patch.rows * dot.columns).ceil_div(task.rows)
+        next_chunk = (task.rows > dot.rows).select(task.current.chunk * task.k, _NEAR_BYTES)
+        ahead = panel + next_chunk + patch.row * dot.columns // task.rows * task.k
+        return Onward.single(task.f)._replace(ahead=ahead, pace=pace)
 
 
 class Streaming(CpuKernel):
@@ -180,7 +189,7 @@ class Streaming(CpuKernel):
         if not scales:
             kept = panels.element_format(b.values)
             readers = Reader.plain(I7 if a.values == I7 else a.result), Reader(kept, kept, b.result)
-            tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=False)
+            tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=True)
         return StreamDriver(
             target=target,
             dot=dot,

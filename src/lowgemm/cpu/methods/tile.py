@@ -178,6 +178,7 @@ class Tile(Routine):
         if self.a.values == I7:
             paired = t.depth - t.depth % (2 * dot.group)
             with f.loop(0, paired, 2 * dot.group) as k:
+                self.prefetch(f, onward, k)
                 self._two_steps(f, t, height, accs, [k, k + dot.group])
         elif width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in accs]

@@ -77,7 +77,7 @@ class PairedStreaming(Streaming):
             self.line_bytes(problem),
             Reader.plain(I8),
         )
-        tile = winograd.PairedTile(target, dot, Reader.plain(U8), codes, False, False, stride)
+        tile = winograd.PairedTile(target, dot, Reader.plain(U8), codes, False, True, stride)
         fields: dict[str, Any] = vars(super().driver(problem)) | {
             "tile": tile,
             "strip_unit": winograd.TRIPLE,

@@ -107,7 +107,9 @@ def _is_idle_dropout(node: fx.Node, name: str) -> bool:
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
     x, y = example(given["input"]), example(node)  # type: ignore[arg-type]
     is_idle = given.get("p") == 0 or given.get("training", given.get("train")) is False
-    return is_idle and str((x.stride(), x.storage_offset())) == str((y.stride(), y.storage_offset()))
+    return is_idle and str((x.stride(), x.storage_offset())) == str(
+        (y.stride(), y.storage_offset())
+    )
 
 
 _signature = functools.cache(inspect.signature)
@@ -156,7 +158,9 @@ class Translator:
         elif not tensors:
             require(self._is_arithmetic(node, name), "is not implemented")
         elif _is_empty(result) and not source and name in HANDLERS:  # as a new cache starts with
-            require(not any(isinstance(example(x), Tensor) for x in node.all_input_nodes), "is empty")
+            require(
+                not any(isinstance(example(x), Tensor) for x in node.all_input_nodes), "is empty"
+            )
         elif first and ((is_alias and name in _VIEWS) or _is_idle_dropout(node, name)):
             require(len(source) == 1, "takes one of several results")
             self._cells[node] = self._cell(first)
@@ -229,9 +233,7 @@ class Translator:
         """A view, a size or a number. An empty tensor is an ellipsis."""
         value = example(node)
         if isinstance(value, Tensor):
-            return (
-                ... if _is_empty(value) else self.view(node)
-            )
+            return ... if _is_empty(value) else self.view(node)
         if value is None and node.target == "size":
             value = example(node.args[0]).size(*node.args[1:])  # type: ignore[arg-type]
         if isinstance(value, torch.SymFloat | torch.SymBool):  # converting it makes Dynamo guard it
