@@ -284,7 +284,8 @@ def test_a_forked_child_runs_the_model():
     code = """
         import os, torch, lowgemm.torch
         torch.set_num_threads(2)
-        model = lowgemm.torch.compile(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()).eval())
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU())
+        lowgemm.torch.compile(model.eval())
         expected = model(x := torch.randn(400, 256)).numpy()
         if not (child := os.fork()):
             os._exit(int((model(x).numpy() != expected).any()))

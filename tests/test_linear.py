@@ -5,11 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import LAYOUTS, placed, python, seeded, values
+from support import LAYOUTS, kernels_of, placed, python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cpu import isa
+from lowgemm.dispatch.registry import Preferred
 from lowgemm.model.stages import ACTIVATIONS
 from lowgemm.model.weights import Weights
 
@@ -273,3 +274,20 @@ def test_quantize_on_constant_empty_and_extreme_data():
 def test_the_worked_example_of_dynamic_quantization():
     q = lg.quantize([-1, 0, 0.5, 3], signed=False, symmetric=False)
     assert (q.scale, q.zero, q.values.tolist()) == (np.float32(4 / 255), 64, [0, 64, 96, 255])
+
+
+@pytest.mark.parametrize(
+    "kernel", kernels_of("int8", ["stream", "paired"]) + kernels_of("int7", ["stream"]), ids=str
+)
+def test_seven_bits_at_the_edges(kernel):
+    rng = seeded(kernel.name)
+    for m, n, k in [(1, 5, 3), (14, 70, 133), (50, 131, 64), (400, 2100, 20)]:
+        # With no conditioning, signs alone give the greatest sums.
+        weight, x = rng.choice([-1.0, 1.0], (n, k)), rng.choice([-1.0, 1.0], (m, k)).astype("f4")
+        weight[0], x[0] = 1, 1
+        for layer in (lg.Linear(weight, bits=7, condition=False), lg.Linear(weight, bits=7)):
+            copy = lg.Linear.from_state_dict(layer.state_dict())
+            assert abs(copy.state_dict()["codes"]).max() == 63
+            actual = copy.plan(x, kernel=Preferred(kernel, None))(placed(x))
+            expected = reference.linear(Weights.from_state(layer.state_dict()), x)
+            assert_allclose(actual, expected, rtol=0, atol=1e-5 * k)

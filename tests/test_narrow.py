@@ -69,10 +69,10 @@ def test_no_pair_saturates_beside_a_full_range_operand(kernel):
 @has_winograd
 def test_one_wide_value_sends_a_call_or_a_plan_to_another_kernel():
     rng = seeded()
-    a, b = between(rng, -32, 31, 300, 400), between(rng, -64, 63, 400, 300)
+    a, b = between(rng, -64, 63, 300, 400), between(rng, -64, 63, 400, 300)
     plan = lg.plan(a, b)
     assert plan.kernel.method == "winograd"
-    for x, outlier in [(a, 32), (a, -33), (b, 64), (b, -65), (b, -128)]:
+    for x, outlier in [(a, 64), (a, -65), (b, 64), (b, -65), (b, -128)]:
         lg.matmul(a, b)
         kept, x[-1, -1] = x[-1, -1], outlier
         assert not supports(plan.kernel, a, b)

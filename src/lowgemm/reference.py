@@ -121,7 +121,7 @@ def attention(
             np.where(mask, 0, -np.inf) if mask.dtype == bool else mask.astype(np.float64)
         )
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     with np.errstate(all="ignore"):
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min))
         return np.asarray(weights @ v / np.maximum(weights.sum(-1, keepdims=True), 1))

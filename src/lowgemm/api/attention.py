@@ -300,7 +300,7 @@ def plan_attention(
     defaults = attention.__kwdefaults__ or {}
     if unknown := options.keys() - defaults.keys():
         raise TypeError(f"plan_attention() got an unexpected keyword argument {min(unknown)!r}")
-    mask, *rest = map((defaults | options).get, ("mask", "causal", "bits", "kernel"))
+    mask, *rest = map((defaults | options).__getitem__, ("mask", "causal", "bits", "kernel"))
     arrays, _ = _checked(_array("q", q), _array("k", k), v, mask, *rest)
     planned = _runner(_kind(arrays, *rest), False).plan([_scale(None, 1), *arrays])
     return BoundPlan.of(attention, (q, k, v), options, *planned, tune)

@@ -68,7 +68,7 @@ def _places(raw: bytes) -> Places:
     starts = [HEADER_BYTES + i * vector for i in range(3)]
     return Places(
         form, None if is_plain else storage, dot is native.dot, *starts, part, starts[-1] + body
-    )  # type: ignore[call-arg, arg-type]
+    )  # type: ignore[call-arg]
 
 
 class FilterMemory:
@@ -93,7 +93,7 @@ class FilterMemory:
         )
         data = aligned(places.nbytes)
         data[:] = 0
-        parts = (np.frombuffer(header, np.uint8), weights.scale, weights.bias, body)
+        parts = (np.frombuffer(bytes(header), np.uint8), weights.scale, weights.bias, body)
         for start, part in zip((0, places.scale, places.bias, places.filters), parts, strict=True):
             data[start : start + part.nbytes] = part.ravel().view(np.uint8)
         Header.from_buffer(data.data).digest[:] = hashlib.sha256(data.data).digest()

@@ -76,7 +76,9 @@ class _Wrapper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._module: Any = state["_module"]
-        self.__wrapped__ = state["_own"] or getattr(type(self._module), state["_name"]).__get__(self._module)
+        self.__wrapped__ = state["_own"] or getattr(type(self._module), state["_name"]).__get__(
+            self._module
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name not in ("__wrapped__", "_traced")}

@@ -101,7 +101,7 @@ def quantize(
         if _is_convertible(module) and module not in skipped:
             names.setdefault(module, []).append(name)
 
-    replacements: dict[str, nn.Module] = {}
+    replacements: dict[str, QuantizedLayer] = {}
     heads, total = _heads(model, names), sum(module.weight.numel() for module in names)
     with tqdm(
         total=total,

@@ -72,7 +72,8 @@ def convolved(layer: Conv2d, x: Tensor, in_planes: bool) -> Tensor:
         held[key] = [floats_of(layer, name, x) for name in ("weight", "bias")]
     rows, columns = _sizes(x, layer.form).padding
     padded = torch.nn.functional.pad(x, (*columns, *rows))
-    result = torch.conv2d(padded, *held[key], layer.stride, 0, layer.dilation, layer.groups)
+    weight, bias = held[key]
+    result = torch.conv2d(padded, weight, bias, layer.stride, 0, layer.dilation, layer.groups)
     return result.contiguous(memory_format=_memory_format(in_planes))
 
 

@@ -125,8 +125,9 @@ class Attending(CpuKernel):
         target, dot = self.target, self.dot
         keys, weights = Reader(I8, I8, dot.factor(I8)), dot.factor(U8)
         queries = Reader(I8, I8, keys.result if dot.any_signs else dot.partner(keys.result))
-        return QuantizedAttention(
-            *(*common, None),
+        parts: tuple[Any, ...] = (
+            *common,
+            None,
             *self._tiles(queries, keys, Reader(I8, I8, dot.partner(weights)), weights),
             QuantizeLines(
                 target, q, queries.result, queries.offset, False, dot.elements * dot.own_tile
@@ -135,6 +136,7 @@ class Attending(CpuKernel):
             QuantizeLines(target, k, I8, 0, True, 0),
             QuantizeColumns(target, v, writes=True),
         )
+        return QuantizedAttention(*parts)
 
 
 def _layout(problem: Problem, slot: int) -> Layout:

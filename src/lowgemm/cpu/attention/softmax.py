@@ -204,8 +204,8 @@ class Merge(Routine):
                 new.set(_weight(f, (peak - greater) * LOG2_E))
                 peak.set(greater)
                 total.set(old_total * old + total * new)
-            for to, x in zip(so_far, (peak, total), strict=True):
-                f.store(to + place, x.get(), count=span.count)
+            for to, running in zip(so_far, (peak, total), strict=True):
+                f.store(to + place, running.get(), count=span.count)
             # A row that sees no key has a total of zero, or of the least weights that exist.
             inverse = (total < 0.5).select(0, total.like(1) / total)
             inverse = is_last.ne(0).select(inverse, 1)
@@ -219,18 +219,18 @@ class Merge(Routine):
                         f.load(x + span.start * F32.itemsize, F32, span.width) for x in columns
                     )
                 with f.loop(0, rows) as row:
-                    old, new, total = (
+                    kept, share, weight = (
                         f.load(x + row * F32.itemsize, F32) for x in (*factors, found.totals)
                     )
                     x = f.load(sums.at(row, span.start), self.raw, span.width).to(F32)
                     if (
                         not self.raw.is_float
                     ):  # so what rounding takes from the weights goes to the mean
-                        x = x.intrinsic("fmuladd", scale, mean * total)
-                    x *= new
+                        x = x.intrinsic("fmuladd", scale, mean * weight)
+                    x *= share
                     if case >= 2:
                         x = f.load(results.at(row, span.start), F32, span.width).intrinsic(
-                            "fmuladd", old, x
+                            "fmuladd", kept, x
                         )
                     if case % 2:
                         f.store(

@@ -77,7 +77,8 @@ class RunProgram(Routine):
 
         arena, worth = scratch.take(f, frame.arena_bytes, checked), frame.work // _WORK_PER_THREAD
         frame.arena = job.scratch = Ref(f, arena, NdArray).data
-        with progress.unlocked(f, job, self.poll, worth, pays=worth > 0):
+        # `after_step` may take the GIL on any thread.
+        with progress.unlocked(f, job, self.poll, worth, (worth > 0) | frame.after_step.ne(0)):
             stop = f.run_at(frame.execute, Execute, frame=frame, start=frame.second_part)
         scratch.give_back(f, arena)
         with f.when(stop.eq(Stop.BAD_INDEX)):

@@ -168,8 +168,8 @@ class _Walk:
         if span and access.across:
             address += span.start * step
         if term.name == "count":
-            numbers = f.constant(range(lanes)) * self.across[slot] if lanes > 1 else 0
-            return address.to(I64) + numbers
+            first: Value = address.to(I64)
+            return first + f.constant(range(lanes)) * f.value(step) if lanes > 1 else first
         stored = [terms.to_memory(f, args[0], access.format)] if term.name == "store" else []
         indices = args[len(stored) :]
         if self._is_lane_by_lane(term):

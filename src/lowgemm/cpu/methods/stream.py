@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from lowgemm.cpu import host, isa
 from lowgemm.cpu.codegen import Function, Value
@@ -90,7 +91,8 @@ class StreamDriver(Driver):
 
     def panel(self, task: Task, b: Value, column: Value) -> Value:
         first: Value = b + panels.offset(self.dot, task.job.n)
-        return first + (task.block.column + column) * round_up(task.k, self.dot.group)
+        depth: Value = round_up(task.k, self.dot.group)
+        return first + depth * (task.block.column + column)
 
     def _multiply_tile(
         self, f: Function, task: Task, b: Value, patch: Patch, place_in_chunk: Value
@@ -127,7 +129,7 @@ class StreamDriver(Driver):
 class Streaming(CpuKernel):
     method = "stream"
     reads_packed = True
-    sources = ("strided", "quantizing")
+    sources: ClassVar[tuple[str, ...]] = ("strided", "quantizing")
     widens = False
 
     @staticmethod

@@ -38,7 +38,7 @@ class RunJob(Routine):
 
     def emit(self, f: Function, job: JobRef) -> None:
         launch, threads = Ref(f, job.launch, Launch), job.threads
-        job.run_task, job.cancelled = f.address_of(self.run_task), 0
+        job.run_task, job.cancelled = f.address_of(self.run_task), f.constant(0)
         number = f.variable((job.k <= launch.safe_depth).to(I64))
         with f.when(job.matrices.ne(0) & job.m.ne(0) & job.n.ne(0)), f.repeat() as leave_if:
             job.current = launch.passes[number]

@@ -4,6 +4,8 @@ from lowgemm.graph.lowering import attention, maps, products
 from lowgemm.graph.lowering.job import Job, Lowering
 from lowgemm.graph.steps import Attention, Map, Product, Step
 
+__all__ = ["Job", "Lowering", "lower"]
+
 
 def lower(context: Lowering, step: Step) -> Job:
     if isinstance(step, Map):

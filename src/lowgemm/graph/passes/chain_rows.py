@@ -20,7 +20,7 @@ def chain_rows(graph: Graph) -> None:
     while start < len(steps):
         rows = _rows_of(steps[start])
         chain = _chain(steps, start, rows) if rows and not at_most(rows, _FEW_ROWS) else []
-        if len(chain) > 1:
+        if len(chain) > 1 and any(isinstance(x, Product) for x in chain):
             steps[start : start + len(chain)] = [replace(x, chain=start + 1) for x in chain]
         start += max(len(chain), 1)
 

@@ -53,15 +53,15 @@ def _folded(product: Product) -> list[Step]:
     if last is None or affine[last].operations < _LEAST_OPERATIONS or len(nodes) < 2:
         return [product]
 
-    sums, *factors, _ = affine[last]
-    views = expressions.views_in(factors)
+    form = affine[last]
+    views = expressions.views_in([form.scale, form.shift])
     shape = tuple(
         size if any(x.strides[i] for x in views) else 1 for i, size in enumerate(out.shape)
     )
-    factors = list(expressions.with_views(factors, lambda x: x._replace(shape=shape)))
-    scale, shift = (View.new(F32, shape) for _ in factors)
-    small = Map.of(shape, store(scale, factors[0]), store(shift, factors[1]))
-    fused = sums.apply("fma", *(read(x.broadcast(out.shape)) for x in (scale, shift)))
+    values = expressions.with_views([form.scale, form.shift], lambda x: x._replace(shape=shape))
+    vectors = [View.new(F32, shape) for _ in values]
+    small = Map.of(shape, *map(store, vectors, values))
+    fused = form.sums.apply("fma", *(read(x.broadcast(out.shape)) for x in vectors))
     [finish] = expressions.rewrite([product.finish], lambda x: fused if x is last else x)
     return [replace(small, names=("fold",)), replace(product, finish=finish)]
 

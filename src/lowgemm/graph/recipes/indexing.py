@@ -43,7 +43,7 @@ def pool(
     mean: bool,
     counts_padding: bool = True,
 ) -> None:
-    """The mean or the greatest of each window, over the last two axes. Each must meet the image."""
+    """The mean or the greatest of each window on the last two axes. Each must meet the image."""
     shape, first = (*out.shape, *window), x.ndim - 2
     at = {
         first + i: position(shape, {first + i: stride[i], x.ndim + i: 1}, -padding[i])

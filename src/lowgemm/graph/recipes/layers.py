@@ -51,7 +51,10 @@ def linear(
     )
     x, out = (each.insert(0, each.ndim == 1) for each in (graph.contiguous(x), out))
     b = View(data.buffer, formats.of(matrix), matrix.shape, (0, 0), data.offset + form.start)
-    finish, packing = given(F32).activated(form.activation), Packing(matrix.stored, form.group)
+    finish, packing = (
+        given(F32).activated(form.activation),
+        Packing(matrix.storage.format, form.group),
+    )
     graph.add(Product(x, b, out, finish, form.source, packing, quantizing, fuses=fuses))
 
 

@@ -1,4 +1,4 @@
-"""Normalisation and reductions. Each is one step, which makes its passes while a row is in cache."""
+"""Normalisation and reductions. Each is one step, whose passes find their row in cache."""
 
 from __future__ import annotations
 

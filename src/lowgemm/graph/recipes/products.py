@@ -38,8 +38,8 @@ def conv2d(
     x, sizes = subsampled(x, sizes, out)
     if len(shared_axes([w], (1, 2, 3))) > 1:
         w = graph.compute(View.new(w.format, w.shape), read(w))
-    [(_, strides)] = shared_axes([w], (1, 2, 3)) or [(1, (0,))]
-    columns = w.with_axes([(sizes.depth, strides[0]), w.axes[0]])
+    stride = sum(axis.strides[0] for axis in shared_axes([w], (1, 2, 3)))  # of one axis, or none
+    columns = w.with_axes([(sizes.depth, stride), w.axes[0]])
     convolve(graph, out, graph.contiguous(x), columns, sizes, _plus(bias, out))
 
 

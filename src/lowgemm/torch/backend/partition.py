@@ -15,7 +15,9 @@ from lowgemm.torch.backend.translator import Translator, Unsupported, example, n
 
 # These change a tensor's sizes in place, after which earlier examples are wrong.
 _RESHAPING = frozenset(
-    "t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_ set_".split()  # noqa: SIM905
+    """
+    t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ resize_as_ as_strided_ set_
+    """.split()  # noqa: SIM905
 )
 
 
@@ -76,7 +78,7 @@ class _Partition:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
 
     def _close(self, translator: Translator) -> None:
-        """A stretch returns whole tensors. Views and sizes that others need are taken again by torch."""
+        """A stretch returns whole tensors. Torch takes again the views and sizes that are needed."""
         nodes, needed = translator.nodes, set[fx.Node]()
         for node in reversed(nodes):
             if node in needed or any(user not in nodes for user in node.users):

@@ -34,7 +34,7 @@ def operand(x: Any, format: Format) -> Expr:
 
 
 def _on(kinds: str, formula: Callable[..., Expr], *names: str) -> None:
-    """For an operator whose arguments all take the result's type, which is of one of those kinds."""
+    """For an operator whose arguments take the result's type, which is of one of those kinds."""
 
     def handler(_: Translator, out: View, *args: Any) -> Expr:
         kind = "b" if out.format == BOOL else "f" if out.format.is_float else "i"
@@ -76,11 +76,12 @@ def _activation(
     return formula(read(input))
 
 
-for _name, _formula in {
+_ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     **{name: functools.partial(Expr.activated, name=name) for name in ("relu", "relu6", "silu")},
     "hardsigmoid": lambda x: _hard_gate(x) / 6,
     "hardswish": lambda x: x * _hard_gate(x) / 6,
-}.items():
+}
+for _name, _formula in _ACTIVATIONS.items():
     HANDLERS[_name] = functools.partial(_activation, _formula)
 
 
@@ -144,7 +145,7 @@ def _pow(_: Translator, out: View, input: Any, exponent: Any) -> Expr:
 def _compare(
     formula: Callable[[Expr, Expr], Expr], _: Translator, out: View, input: Any, other: Any
 ) -> Expr:
-    like = (
+    like: Any = (
         torch.empty([1] * x.ndim, dtype=getattr(torch, x.format.name), device="meta")
         if isinstance(x, View)
         else 2

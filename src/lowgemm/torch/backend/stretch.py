@@ -74,7 +74,7 @@ class Stretch:
             torch.autograd.graph.increment_version([given[i] for i in self._changed])
         return [convert(x) for convert, x in zip(self._converters, made, strict=True)]
 
-    def _run_slowly(self, inputs: Inputs, context: Context) -> Sequence[Array] | None:
+    def _run_slowly(self, inputs: Inputs, context: Context) -> tuple[Array, ...] | None:
         if self._refusals >= _MOST_REFUSALS:
             return None
         try:

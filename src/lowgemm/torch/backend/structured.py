@@ -149,7 +149,7 @@ def _attention(
         all(not isinstance(x.shape[-1], int) or x.shape[-1] <= MAX_WIDTH for x in (key, value)),
         "is too wide",
     )
-    group = query.shape[-3] // key.shape[-3] if enable_gqa else 1
+    group: Any = query.shape[-3] // key.shape[-3] if enable_gqa else 1
     require(
         isinstance(group, int) and (not enable_gqa or key.shape[-3] == value.shape[-3]),
         "has heads that change",
@@ -174,7 +174,7 @@ def _attention(
         group,
         causal=is_causal,
         int8_from=int8_from,
-    )  # type: ignore[arg-type]
+    )
 
 
 # Norms and reductions
@@ -389,7 +389,7 @@ def _index_select(t: Translator, out: View, input: View, dim: int, index: View) 
 
 @handles("getitem")
 def _index(t: Translator, out: View, input: View, index: Any) -> None:
-    indices = list(index) if isinstance(index, tuple) else [index]
+    indices = list(index) if type(index) is tuple else [index]
     axis = next((i for i, x in enumerate(indices) if x != slice(None)), 0)
     while indices and indices[-1] == slice(None):
         indices.pop()

@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import sympy
 import torch
@@ -67,8 +67,11 @@ def require(condition: Any, reason: str) -> None:
         raise Unsupported(reason)
 
 
-def handles(*names: str) -> Callable[[Any], Any]:
-    def register(handler: Any) -> Any:
+_Handler = TypeVar("_Handler", bound=Callable[..., Expr | None])
+
+
+def handles(*names: str) -> Callable[[_Handler], _Handler]:
+    def register(handler: _Handler) -> _Handler:
         HANDLERS.update(dict.fromkeys(names, handler))
         return handler
 
@@ -76,7 +79,7 @@ def handles(*names: str) -> Callable[[Any], Any]:
 
 
 def name_of(node: fx.Node) -> str:
-    """One name for an operator's function, method and symbol. Others' functions get their module's."""
+    """One name for an operator's function, method and symbol. Others' have their module's too."""
     if isinstance(node.target, str):
         return node.target
     module, name = (
@@ -175,7 +178,7 @@ class Translator:
         self.nodes[node] = None
 
     def _is_arithmetic(self, node: fx.Node, name: str) -> bool:
-        """On sizes and numbers. Such a node is run again outside the stretch, if it is needed there."""
+        """On sizes and numbers. Such a node runs outside the stretch, if it is needed there."""
         if node.op == "call_module" or (example(node) is None and name != "size"):
             return False
         takes_tensors = [x for x in node.all_input_nodes if isinstance(example(x), Tensor)]
@@ -197,7 +200,8 @@ class Translator:
         require(
             not (result.requires_grad and result.grad_fn), "needs a gradient; use torch.no_grad()"
         )
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
+        given: Any = fx.node.map_arg((node.args, node.kwargs), self._argument)
+        args, kwargs = given
         try:
             _signature(HANDLERS[name]).bind(self, None, *args, **kwargs)
         except TypeError as error:
