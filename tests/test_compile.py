@@ -156,7 +156,7 @@ def test_new_sizes_compile_nothing_and_threads_change_no_bit(bits):
 def test_generation_updates_its_cache_in_place():
     eager, compiled = pair(built("Llama", "ForCausalLM"))
     options = {"max_new_tokens": 5, "do_sample": False, "pad_token_id": 0, **tokens(2, 7)}
-    for more in ({}, {"num_beams": 2}):
+    for more in ({"min_new_tokens": 3, "suppress_tokens": [*range(10, 200)]}, {"num_beams": 2}):
         assert torch.equal(compiled.generate(**options, **more), eager.generate(**options, **more))
     steps = lt.explain(compiled.generate, **options)
     assert not steps.fallbacks

@@ -21,7 +21,7 @@ def error(actual, expected):
     [
         (lambda: nn.Conv2d(16, 32, (3, 2), (2, 1), (1, 2), bias=False), (2, 16, 9, 11)),
         (lambda: nn.Conv2d(32, 32, 3, padding="same", dilation=2, groups=2), (32, 9, 11)),
-        (lambda: nn.Conv1d(20, 16, 3, 2, 1), (2, 20, 31)),
+        (lambda: nn.Conv1d(20, 32, 3, 2, 1), (2, 20, 31)),
     ],
 )
 @torch.no_grad()

@@ -90,9 +90,7 @@ class Conv2d(Layer):
     def run(self, x: Any, context: Context, in_planes: bool = False) -> Any:
         """A call on the threads of a context. `in_planes` stores the result channel by channel."""
         image = layer_floats(CPU.admitted(as_array("x", x)))
-        sizes = Convolution.of(
-            image.shape, self.shape, self.stride, self.padding, self.dilation, self.groups
-        )
+        sizes = _sizes(image.shape, self.form)
         from_planes = (
             not image.flags.c_contiguous and image.transpose(_TO_PLANES).flags.c_contiguous
         )
@@ -133,6 +131,11 @@ class Conv2d(Layer):
             f"{name}={x!r}" for name, x in self._memory.form._asdict().items() if x is not None
         )
         return f"Conv2d({shown})"
+
+
+@functools.lru_cache(maxsize=1024)
+def _sizes(image: tuple[int, ...], form: FilterForm) -> Convolution:
+    return Convolution.of(image, form.shape, form.stride, form.padding, form.dilation, form.groups)
 
 
 @functools.lru_cache(maxsize=1024)

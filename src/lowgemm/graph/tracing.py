@@ -22,7 +22,7 @@ def trace(read: View, written: View, sources: Sequence[View]) -> list[View] | Sp
     Sources start with the axes of `written`; any later ones are kept. None unless each element of
     `read` is proved to be one of `written`.
     """
-    order = _storage_order(written)
+    order = storage_order(written)
     if order is None or read.format != written.format:
         return None
     axes = shared_axes([written, *sources], order)
@@ -58,7 +58,7 @@ def _split(read: View, moves: list[list[Size]], axes: Sequence[Axis]) -> Split |
     return None
 
 
-def _storage_order(view: View) -> list[int] | None:
+def storage_order(view: View) -> list[int] | None:
     """The axes along which it moves, outermost first, if it has no gaps."""
     left = [i for i, (size, stride) in enumerate(view.axes) if size != 1 and stride]
     order: list[int] = []

@@ -69,7 +69,7 @@ class View(NamedTuple):
 
     def with_axes(self, axes: Iterable[tuple[Size, Size]]) -> View:
         shape, strides = tuple(zip(*axes, strict=True)) or ((), ())
-        return self._replace(shape=shape, strides=strides)
+        return View(self.buffer, self.format, shape, strides, self.offset)
 
     def is_contiguous(self, axis: int = -1) -> bool:
         return self.shape[axis] == 1 or self.strides[axis] == self.format.itemsize
@@ -92,6 +92,8 @@ class View(NamedTuple):
 
     def broadcast(self, shape: Sizes, kept: int = 0) -> View:
         """All but its last `kept` axes. Sizes that differ in form may be equal, or one may be 1."""
+        if self.shape == shape and not kept:
+            return self._replace(strides=tuple(0 if size == 1 else x for size, x in self.axes))
         own = self.insert(0, len(shape) + kept - self.ndim).axes
         axes = [
             (size, 0 if size == 1 else stride if own_size == size else stride * less(1, own_size))

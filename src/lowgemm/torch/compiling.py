@@ -11,22 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowgemm.torch import generating
 from lowgemm.torch.convert import quantize
+from lowgemm.torch.wrapper import Wrapper
 
 _MOST_GRAPHS = 32  # for one module: Dynamo makes one for each pattern of sizes that are 1
-# A cache's pages take no memory until they are filled, and one length needs only one graph.
-_CACHE_LENGTH = 2048
-# With any of these, a caller chooses the cache, or can see it or its length.
-_OWN_CACHE = (
-    *(
-        "cache_implementation",
-        "past_key_values",
-        "cache",
-        "assistant_model",
-        "prompt_lookup_num_tokens",
-    ),
-    *("return_dict_in_generate", "custom_generate", "guidance_scale", "max_cache_len"),
-)
 
 
 def compile(
@@ -46,8 +35,8 @@ def compile(
     for module in _entry_points(model):
         if not isinstance(module.forward, Compiled):
             module.forward = Compiled(module, {"attention_bits": 8})
-            if getattr(module, "_can_compile_fullgraph", False) and hasattr(module, "generate"):
-                module.generate = _Generate(module)  # type: ignore[assignment]
+            if hasattr(module, "generate") and hasattr(module, "generation_config"):
+                generating.speed_up(module)
     return model
 
 
@@ -67,24 +56,7 @@ def _entry_points(model: nn.Module) -> Iterator[nn.Module]:
         yield model.get_encoder()  # type: ignore[operator]
 
 
-class _Wrapper:
-    """Stands for a method. It is copied and pickled with its module, and then starts afresh."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.__setstate__({"_module": module, "_name": name, "_own": vars(module).get(name)})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._module: Any = state["_module"]
-        self.__wrapped__ = state["_own"] or getattr(type(self._module), state["_name"]).__get__(
-            self._module
-        )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("__wrapped__", "_traced")}
-
-
-class Compiled(_Wrapper):
+class Compiled(Wrapper):
     def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
         super().__init__(module, "forward")
         self._options = options
@@ -130,26 +102,3 @@ def _any_size(x: Any) -> Any:
     alias, axes = x.detach(), 1 if x.ndim > 3 else x.ndim - 1
     torch._dynamo.maybe_mark_dynamic(alias, tuple(range(axes if x.is_floating_point() else x.ndim)))
     return alias
-
-
-class _Generate(_Wrapper):
-    """Asks for a cache that is updated in place, where the caller cannot tell."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, "generate")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        config = kwargs.get("generation_config") or self._module.generation_config
-        chooses = any(
-            kwargs.get(x, getattr(config, x, None)) not in (None, False) for x in _OWN_CACHE
-        )
-        if not (
-            chooses
-            or args[1:]
-            or "generation_config" in kwargs
-            or kwargs.get("use_cache", config.use_cache) is False
-        ):
-            kwargs["cache_implementation"] = "static"
-            if hasattr(config, "max_cache_len"):
-                kwargs["max_cache_len"] = _CACHE_LENGTH
-        return self.__wrapped__(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -22,14 +23,15 @@ _COPIED = (
     "groups",
     "padding_mode",
 )
-_LEAST_TAPS, _LEAST_FILTERS = 24, 16  # of a filter, and in a group
+_LEAST_PRODUCTS = 32  # for each value in or out, which must be quantized or laid out anew
 
 
 def pays(conv: nn.Conv1d | nn.Conv2d) -> bool:
-    """Whether it has enough products for each value that must be quantized, or laid out anew."""
-    taps, filters = conv.weight[0].numel(), conv.out_channels // conv.groups
+    """The rule is the same on every CPU, so that a state dict fits everywhere."""
+    values = conv.in_channels + conv.out_channels
     is_plain = conv.padding_mode == "zeros" and not conv.weight.is_cuda
-    return is_plain and _LEAST_TAPS <= taps <= MAX_TAPS and filters >= _LEAST_FILTERS
+    fits = math.prod(conv.weight.shape[1:]) <= MAX_TAPS and conv.out_channels >= 16 * conv.groups
+    return is_plain and fits and conv.weight.numel() >= _LEAST_PRODUCTS * values
 
 
 def layer_for(conv: Any, weight: Tensor, bias: Any, bits: int) -> Conv2d:

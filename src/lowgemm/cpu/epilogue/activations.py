@@ -47,7 +47,9 @@ def exp2(f: Function, x: Value, coefficients: Sequence[float] = _EXP2) -> Value:
     # The sum is rounded, and its low bits are then the exponent field of the whole part's power.
     whole = x + (magic := 1.5 * 2**23 + 127)
     centred = (Polynomial(coefficients)(Polynomial([0.5, 1])) / math.sqrt(2)).coef
-    return _polynomial(x - (whole - magic), list(map(float, centred))) * (whole.view(I32) << 23).view(F32)
+    return _polynomial(x - (whole - magic), list(map(float, centred))) * (
+        whole.view(I32) << 23
+    ).view(F32)
 
 
 def _scaled(f: Function, x: Value, coefficients: Sequence[float]) -> Value:

@@ -92,7 +92,7 @@ class StreamDriver(Driver):
     def panel(self, task: Task, b: Value, column: Value) -> Value:
         first: Value = b + panels.offset(self.dot, task.job.n)
         depth: Value = round_up(task.k, self.dot.group)
-        return first + depth * (task.block.column + column)
+        return first + depth * (column + task.f.value(task.block.column))
 
     def _multiply_tile(
         self, f: Function, task: Task, b: Value, patch: Patch, place_in_chunk: Value

@@ -19,10 +19,11 @@ from lowgemm.graph.steps import Map
 from lowgemm.graph.views import COUNTING, Axis, View, shared_axes
 from lowgemm.model.formulas import ACCESSES
 from lowgemm.model.geometry import Step
-from lowgemm.model.symbolic import Size
+from lowgemm.model.symbolic import Size, at_most
 
 _TERMS_PER_THREAD = 300_000  # a few microseconds
 _COLUMN_UNIT = 256
+_FEW = 4  # channels, which would leave most of a transposed square empty
 _GATHER, _ROW = 16, 12  # the costs of a strided vector and of starting a row, in plain vectors
 
 
@@ -52,6 +53,7 @@ def lower(context: Lowering, step: Map) -> Job:
     down = next((x for x in kept if x.strides[-1] == views[-1].format.itemsize), None)
     across = next((x for x in kept if x.strides[0] == views[0].format.itemsize), None)
     transposes = bool(step.copied and down and across and down is not across)
+    transposes &= all(not x or not at_most(x.size, _FEW) for x in (down, across))
     columns = across if transposes and across else columns
     reduces_columns = any(x is columns for x in inner) or not step.reduced
     kept, inner = ([x for x in axes if x is not columns] for axes in (kept, inner))

@@ -61,7 +61,7 @@ def pool(
 def take(
     graph: Graph, out: View, x: View, axis: int, indices: Sequence[View], wraps: bool = False
 ) -> None:
-    """The indices broadcast together, and their axes replace as many of x's as there are of them."""
+    """The indices broadcast together, and their axes replace one of x's for each of them."""
     axes, after = range(axis, axis + len(indices)), x.ndim - axis - len(indices)
     places = [*range(axis), *[None] * (out.ndim - axis - after), *range(axes.stop, x.ndim)]
     numbers = [read(each.insert(each.ndim, after)).to(I64) for each in indices]

@@ -78,7 +78,7 @@ class _Partition:
         self._copies[node] = self.graph.node_copy(node, self._copies.__getitem__)
 
     def _close(self, translator: Translator) -> None:
-        """A stretch returns whole tensors. Torch takes again the views and sizes that are needed."""
+        """A stretch returns whole tensors. Torch makes again any views and sizes of those."""
         nodes, needed = translator.nodes, set[fx.Node]()
         for node in reversed(nodes):
             if node in needed or any(user not in nodes for user in node.users):

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from lowgemm.graph.expressions import Expr, read
 from lowgemm.graph.runner import has_form
 from lowgemm.graph.steps import Graph
+from lowgemm.graph.tracing import storage_order
 from lowgemm.graph.views import Buffer, View
 from lowgemm.model import formats, symbolic
 from lowgemm.model.formats import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8
@@ -210,10 +211,8 @@ class Translator:
 
         layout = self._layout(result, Buffer())
         out = View.new(layout.format, layout.shape, None if target else layout.strides)
-        require(
-            target or torch._prims_common.is_non_overlapping_and_dense_or_false(result),
-            "has a result with gaps",
-        )
+        is_dense = storage_order(out) is not None and all(x or size == 1 for size, x in out.axes)
+        require(is_dense, "has a result with gaps")
         if name == "index_copy_":  # it writes only some of its target
             out = args[0]
         if (value := HANDLERS[name](self, out, *args, **kwargs)) is not None:

@@ -1,0 +1,94 @@
+"""Taking out of transformers' `generate` the work that would rival a compiled model's own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowgemm.torch.wrapper import Wrapper
+
+# A cache's pages take no memory until they are filled, and one length needs only one graph.
+_CACHE_LENGTH = 2048
+# With any of these, a caller chooses the cache, or can see it or its length.
+_OWN_CACHE = (
+    *(
+        "cache_implementation",
+        "past_key_values",
+        "cache",
+        "assistant_model",
+        "prompt_lookup_num_tokens",
+    ),
+    *("return_dict_in_generate", "custom_generate", "guidance_scale", "max_cache_len"),
+)
+# These processors search the whole vocabulary for a few tokens, at every step. By their class: the
+# attribute that has the tokens, and whether they are forbidden at some length.
+_FORBIDDING: dict[str, tuple[str, Callable[[Any, int], bool]]] = {
+    "MinLengthLogitsProcessor": ("eos_token_id", lambda x, n: n < x.min_length),
+    "MinNewTokensLengthLogitsProcessor": (
+        "eos_token_id",
+        lambda x, n: n - x.prompt_length_to_skip < x.min_new_tokens,
+    ),
+    "SuppressTokensAtBeginLogitsProcessor": (
+        "begin_suppress_tokens",
+        lambda x, n: n == x.begin_index,
+    ),
+    "SuppressTokensLogitsProcessor": ("suppress_tokens", lambda x, n: True),
+}
+
+
+def speed_up(model: Any) -> None:
+    if getattr(model, "_can_compile_fullgraph", False):
+        model.generate = _Generate(model)
+    if hasattr(model, "_get_logits_processor"):
+        model._get_logits_processor = _Processors(model, "_get_logits_processor")
+
+
+class _Generate(Wrapper):
+    """Asks for a cache that is updated in place, where the caller cannot tell."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, "generate")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("generation_config") or self._module.generation_config
+        chooses = any(
+            kwargs.get(x, getattr(config, x, None)) not in (None, False) for x in _OWN_CACHE
+        )
+        if not (
+            chooses
+            or args[1:]
+            or "generation_config" in kwargs
+            or kwargs.get("use_cache", config.use_cache) is False
+        ):
+            kwargs["cache_implementation"] = "static"
+            if hasattr(config, "max_cache_len"):
+                kwargs["max_cache_len"] = _CACHE_LENGTH
+        return self.__wrapped__(*args, **kwargs)
+
+
+class _Processors(Wrapper):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        processors = self.__wrapped__(*args, **kwargs)
+        if (
+            getattr(args[0] if args else kwargs["generation_config"], "cache_implementation", None)
+            != "static"
+        ):
+            return processors  # assisted generation, for one, looks at their classes
+        return type(processors)(
+            functools.partial(_forbid, x)
+            if type(x).__name__ in _FORBIDDING and type(x).__module__.startswith("transformers.")
+            else x
+            for x in processors
+        )
+
+
+def _forbid(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
+    name, applies = _FORBIDDING[type(processor).__name__]
+    if not applies(processor, input_ids.shape[-1]):
+        return scores
+    tokens = getattr(processor, name).to(scores.device, torch.int64).flatten()
+    return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])], -torch.inf)
