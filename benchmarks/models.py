@@ -2,7 +2,7 @@
 
     models.py accuracy | speed [--threads N]
 
-Needs torch, transformers, onnxruntime, scikit-learn and pillow, and downloads five models. The
+Needs torch, transformers, onnxruntime, scikit-learn and pillow, and downloads six models. The
 text is Python's own language reference, and the images are scikit-learn's two photographs.
 """
 
@@ -32,7 +32,17 @@ def load(kind, name):
 
 
 def ours(model, bits=8):
-    return lgt.quantize(copy.deepcopy(model), bits=bits)
+    return lgt.compile(copy.deepcopy(model), bits=bits)
+
+
+def contenders(model):
+    eager = lgt.quantize(copy.deepcopy(model))
+    return {
+        "lowgemm": ours(model),
+        "eager": eager,
+        "quantize_dynamic": dynamic(model),
+        "float32": model,
+    }
 
 
 def dynamic(model):
@@ -49,11 +59,11 @@ def dynamic(model):
 
 def compare(name, model, output, describe):
     expected = output(model)
-    for bits in (8, 4):
+    for bits in (8, 7, 4):
         start, quantized = time.perf_counter(), ours(model, bits)
         seconds, rows = (
             time.perf_counter() - start,
-            [x for x in lgt.report(quantized) if x.bits == bits],
+            [x for x in lgt.report(quantized) if x.bits == bits] or lgt.report(quantized),
         )
         share = sum(x.nbytes for x in rows) / sum(4 * x.shape[0] * x.shape[1] for x in rows)
         result = describe(output(quantized), expected)
@@ -113,8 +123,12 @@ def accuracy():
         name, load(hf.AutoModelForImageClassification, name), lambda m: m(pixels).logits, agreement
     )
 
+    name = "microsoft/resnet-50"
+    compare(name, load(hf.AutoModel, name), lambda m: m(pixels * 2.2)[0].flatten(1), least_cosine)
+
 
 def race(title, calls, rounds):
+    calls["lowgemm"]()  # it traces
     times = dict(zip(calls, measure(list(calls.values()), rounds), strict=True))
     cells = (f"{name} {1e3 * t:.2f} ms ({t / times['lowgemm']:.2f}x)" for name, t in times.items())
     print(f"{title:46}", ", ".join(cells), flush=True)
@@ -128,7 +142,7 @@ def speed(threads):
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it starves the next
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     session, model = onnxruntime.InferenceSession(path, options), load(hf.AutoModel, MINILM)
-    models = {"lowgemm": ours(model), "quantize_dynamic": dynamic(model), "float32": model}
+    models = contenders(model)
     for count in (1, 32):
         batch = hf.AutoTokenizer.from_pretrained(MINILM)(
             SENTENCES[:count], padding=True, return_tensors="pt"
@@ -143,7 +157,7 @@ def speed(threads):
     for name in DECODERS:
         model = load(hf.AutoModelForCausalLM, name)
         ids = hf.AutoTokenizer.from_pretrained(name)(SENTENCES[0], return_tensors="pt").input_ids
-        models = {"lowgemm": ours(model), "quantize_dynamic": dynamic(model), "float32": model}
+        models = contenders(model)
         settings = {
             "min_new_tokens": 32,
             "max_new_tokens": 32,

@@ -1,4 +1,4 @@
-"""Quantize all-MiniLM-L6-v2 with one line, and print its speed and accuracy before and after.
+"""Compile all-MiniLM-L6-v2 with one line, and print its speed and accuracy before and after.
 
 Needs `pip install ".[torch]" transformers`, and downloads the model from huggingface.co.
 """
@@ -25,7 +25,7 @@ def milliseconds():
 
 
 before, slow = embed(), milliseconds()
-lowgemm.torch.quantize(model)
+lowgemm.torch.compile(model)
 after, fast = embed(), milliseconds()
 print(f"float32 {slow:.2f} ms, lowgemm {fast:.2f} ms")
 print(f"cosine between their embeddings: {torch.cosine_similarity(before, after).item():.4f}")

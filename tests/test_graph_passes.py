@@ -169,3 +169,11 @@ def test_functions_over_all_of_float32():
     )
     actual = torch.compile(functions, backend="lowgemm")(x)
     torch.testing.assert_close(actual, functions(x), rtol=1e-6, atol=1e-38, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_program_multiplies_matrices_of_any_size(dtype):
+    compiled = torch.compile(lambda a, b: (a @ b.mT).float(), backend="lowgemm", dynamic=True)
+    for m, n, k in [(5, 6, 7), (2, 3, 2), (3000, 2, 5), (3, 5000, 9), (7, 20, 30_001)]:
+        a, b = (torch.randint(-1, 2, (2, rows, k)).to(getattr(torch, dtype)) for rows in (m, n))
+        assert torch.equal(compiled(a, b), (a.float() @ b.float().mT).to(a.dtype).float())

@@ -66,7 +66,7 @@ def _stored(bits: int) -> Format:
 
 
 def _native_dot(group: int, bits: int) -> Dot:
-    return grouped.dot() if group else isa.packer(_stored(bits))[1]
+    return grouped.dot(bits) if group else isa.packer(_stored(bits))[1]
 
 
 def short_digest(*parts: Any) -> int:

@@ -55,7 +55,7 @@ class MixedBytes(Bytes):
     def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value: ...
 
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
-        return self.quads(f, acc, a, b) if a.format == U8 else self.quads(f, acc, b, a)
+        return self.quads(f, acc, b, a) if b.format == U8 else self.quads(f, acc, a, b)
 
 
 class Pairs(Dot):

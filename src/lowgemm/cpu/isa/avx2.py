@@ -28,15 +28,13 @@ class Vpmaddubsw(arithmetic.MixedBytes):
     b_values = SEVEN_BITS
 
     def quads(self, f: Function, acc: Value, unsigned: Value, signed: Value) -> Value:
-        return self.multiply_two(f, acc, [unsigned], [signed])
+        return acc + self.widened(f, self.narrow_step(f, unsigned, signed))
 
-    def multiply_two(self, f: Function, acc: Value, a: list[Value], b: list[Value]) -> Value:
-        """Two steps' pairs are added before they are widened: 4 * 127 * 64 < 2**15."""
-        steps = (
-            f.call("llvm.x86.avx2.pmadd.ub.sw", I16, *x, lanes=16) for x in zip(a, b, strict=True)
-        )
-        pairs = functools.reduce(Value.__add__, steps)
-        return acc + f.call("llvm.x86.avx2.pmadd.wd", I32, pairs, pairs.like(1), lanes=8)
+    def narrow_step(self, f: Function, unsigned: Value, signed: Value) -> Value:
+        return f.call("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, signed, lanes=16)
+
+    def widened(self, f: Function, narrow: Value) -> Value:
+        return f.call("llvm.x86.avx2.pmadd.wd", I32, narrow, narrow.like(1), lanes=8)
 
 
 class Differences(arithmetic.Differences):

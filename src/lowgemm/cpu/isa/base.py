@@ -106,8 +106,11 @@ class Dot(abc.ABC):
     def multiply(self, f: Function, acc: Value, a: Value, b: Value) -> Value:
         """The accumulator after one more step."""
 
-    def multiply_two(self, f: Function, acc: Value, a: list[Value], b: list[Value]) -> Value:
-        """Two steps, for a dot with `b_values` and an A of 7 bits too."""
+    def narrow_step(self, f: Function, unsigned: Value, signed: Value) -> Value:
+        """For a dot with `b_values`: int16 sums, to be added up while they fit, and then widened."""
+        raise NotImplementedError
+
+    def widened(self, f: Function, narrow: Value) -> Value:
         raise NotImplementedError
 
     def finish(self, acc: Value) -> Value:

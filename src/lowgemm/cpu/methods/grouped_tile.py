@@ -9,7 +9,7 @@ from lowgemm.cpu.isa.base import TileCall
 from lowgemm.cpu.operands.grouped import LONG_GROUP, VECTORS, GroupedLayout
 from lowgemm.cpu.operands.packing import Lines
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import F32, I32, U8, Format
+from lowgemm.model.formats import F32, I16, I32, U8, Format
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, zero_steps
 
 
@@ -87,7 +87,10 @@ class GroupedTile(Routine):
         self, f: Function, lines: list[Value], codes: Value, group: Value
     ) -> list[list[Value]]:
         layout, dot, rows = self.layout, self.layout.dot, Reader.plain(self.layout.row_format)
-        accs = [[f.variable(dot.zero(f)) for _ in range(VECTORS)] for _ in lines]
+        # Each int16 gets half of a group's products.
+        in_words = dot.b_values and layout.scales.longest // 2 * 127 << layout.bits < 2**15
+        zero = dot.zero(f).view(I16) if in_words else dot.zero(f)
+        accs = [[f.variable(zero) for _ in range(VECTORS)] for _ in lines]
         steps, signs = 8 // layout.bits, layout.code_format
         with f.loop(0, group, steps * dot.group) as k:
             first = codes + k * (layout.columns * layout.bits // 8)
@@ -99,5 +102,8 @@ class GroupedTile(Routine):
                     address = line + (k + step * dot.group) * rows.stored.itemsize
                     factor = rows.broadcast(f, dot, address)
                     for acc, column in zip(row, columns, strict=True):
-                        acc.set(dot.multiply(f, acc, factor, column))
-        return [[acc.get() for acc in row] for row in accs]
+                        if in_words:
+                            acc.set(acc + dot.narrow_step(f, column, factor))
+                        else:
+                            acc.set(dot.multiply(f, acc, factor, column))
+        return [[dot.widened(f, x) if in_words else x.get() for x in row] for row in accs]

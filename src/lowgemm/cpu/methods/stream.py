@@ -137,17 +137,17 @@ class Streaming(CpuKernel):
         """It never packs B, so it is of use only where it reads what `pack` or a layer makes."""
         fits = panels.layout_of(dot) == panels.layout_of(isa.packer(I8)[1])
         takes_all_bytes = I8 in dot.takes and not (dot.leaves or dot.b_values)
-        return (takes_all_bytes and (fits or dot is grouped.dot())) or dot is isa.packer(I7)[1]
+        return (takes_all_bytes and (fits or dot is grouped.dot(8))) or dot is isa.packer(I7)[1]
 
     def fits_packed(self, problem: Problem) -> bool:
         if problem.b.format.scales:
-            return self.dot is grouped.dot()
+            return self.dot is grouped.dot(problem.b.format.bits)
         return super().fits_packed(problem) and panels.storage_for(problem).stacked == 1
 
     def layout_refusal(self, problem: Problem) -> str | None:
         if problem.k > rounded_depth(MAX_FEATURES):
             return "keeps whole rows in cache, and these are too long"
-        if self.dot.b_values and not problem.spans[1]:
+        if self.dot.b_values and not (problem.spans[1] or problem.b.format.scales):
             return "needs weights of 7 bits"
         return None if problem.packed else "needs a packed B"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import I7, I32, U8, integer
+from lowgemm.model.formats import I7, I32, integer
 
 
 def store_sums(
@@ -206,7 +206,8 @@ class Tile(Routine):
             accs, *(self.factors(f, t, height, k) for k in depths), strict=True
         ):
             for acc, column in zip(row, columns, strict=True):
-                acc.set(dot.multiply_two(f, acc, [x.view(U8) for x in factors], column))
+                first, second = (dot.narrow_step(f, *x) for x in zip(factors, column, strict=True))
+                acc.set(acc + dot.widened(f, first + second))  # 4 * 127 * 64 fits int16
 
     def step(
         self,

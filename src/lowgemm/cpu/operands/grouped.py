@@ -14,7 +14,7 @@ import numpy as np
 from lowgemm.cpu import isa
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.panels import Size
-from lowgemm.model.formats import I8, U8, Array, Encoding, Format, Scales
+from lowgemm.model.formats import I7, I8, U8, Array, Encoding, Format, Scales
 from lowgemm.model.problem import rounded_depth
 from lowgemm.model.weights import stack_codes, unstack_codes
 
@@ -23,8 +23,10 @@ LONG_GROUP = (2**31 - 1) // (255 * 127)  # beyond it, sums of unsigned 8-bit cod
 
 
 @functools.cache
-def dot() -> Dot:
+def dot(bits: int) -> Dot:
     """The one that multiplies such weights here."""
+    if bits < 8 and (narrow := isa.packer(I7)[1]).b_values:
+        return narrow
     return next(x for each in isa.usable() for x in each.dots if I8 in x.takes and not x.tiled_only)
 
 

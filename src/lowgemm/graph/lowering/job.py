@@ -68,9 +68,9 @@ class Lowering:
         self.checks.append((less(bound, size), 0))
         return bound
 
-    def choose(self, problem: Problem) -> Choice:
+    def choose(self, problem: Problem, kernel: registry.Choice = None) -> Choice:
         if self.planned is None:
-            return _choice(problem.rounded(), self.kernel)
+            return _choice(problem.rounded(), kernel or self.kernel)
         self.planned.append((problem, registry.candidates(CPU, problem, self.kernel)))
         return Choice("", Launch())
 

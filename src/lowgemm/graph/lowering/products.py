@@ -11,13 +11,14 @@ from lowgemm.graph import expressions
 from lowgemm.graph.lowering.job import LARGE, Job, Lowering, by_size, layouts, on_axes, or_single
 from lowgemm.graph.steps import Product
 from lowgemm.graph.views import View, dense, shared_axes
-from lowgemm.model.epilogue import STORE, Operation, Source
+from lowgemm.model.epilogue import STORE, STRIDED, Operation, Source
 from lowgemm.model.formats import F32, I7, I8, I32
 from lowgemm.model.geometry import Slot
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import SEVEN_BITS, Range, Ranges
 from lowgemm.model.symbolic import Size, less
 from lowgemm.model.windows import Convolution
+from lowgemm.selection.rule import BUILT_IN
 
 # A layer has one kernel, but its threads and blocks depend on its rows. Any other product is
 # planned for enough rows and columns that its kernel suits all.
@@ -69,7 +70,10 @@ def lower(context: Lowering, step: Product) -> Job:
 
     heights = _LAYER_ROWS if step.quantizing and not isinstance(job.m, int) else [stand_in(job.m)]
     rest = stand_in(job.n), k if isinstance(k, int) else LARGE, context.likely(math.prod(job.batch))
-    choices = {m: context.choose(_problem(step, job, source, (m, *rest))) for m in heights}
+    # The methods for thin operands count on their sizes being near those that they were made for.
+    varies = source == STRIDED and not all(isinstance(x, int) for x in (job.m, job.n, k))
+    kernel = replace(BUILT_IN, method="tiled") if varies else None
+    choices = {m: context.choose(_problem(step, job, source, (m, *rest)), kernel) for m in heights}
     return replace(job, launch=by_size(job.m, choices), choices=list(choices.values()))
 
 

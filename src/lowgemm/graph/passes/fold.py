@@ -63,7 +63,10 @@ def _folded(product: Product) -> list[Step]:
     small = Map.of(shape, *map(store, vectors, values))
     fused = form.sums.apply("fma", *(read(x.broadcast(out.shape)) for x in vectors))
     [finish] = expressions.rewrite([product.finish], lambda x: fused if x is last else x)
-    return [replace(small, names=("fold",)), replace(product, finish=finish)]
+    folded = replace(product, finish=finish)
+    if len(folded.operands) > len(product.operands):
+        return [product]
+    return [replace(small, names=("fold",)), folded]
 
 
 def _is_sums(x: Expr) -> bool:

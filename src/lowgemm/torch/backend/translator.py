@@ -82,7 +82,7 @@ def handles(*names: str) -> Callable[[_Handler], _Handler]:
 def name_of(node: fx.Node) -> str:
     """One name for an operator's function, method and symbol. Others' have their module's too."""
     if isinstance(node.target, str):
-        return node.target
+        return node.target if node.op == "call_method" else f"{node.op}.{node.target}"
     module, name = (
         getattr(node.target, "__module__", None) or "",
         getattr(node.target, "__name__", "?"),
@@ -97,7 +97,8 @@ def example(node: fx.Node) -> Any:
 
 
 def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+    is_plain = type(tensor) is FakeTensor and tensor.layout == torch.strided
+    return int(tensor.untyped_storage()._cdata) if is_plain else id(tensor)
 
 
 def _is_empty(value: Any) -> bool:
@@ -167,6 +168,8 @@ class Translator:
             )
         elif first and ((is_alias and name in _VIEWS) or _is_idle_dropout(node, name)):
             require(len(source) == 1, "takes one of several results")
+            is_cast = tensors[0].dtype != getattr(example(first), "dtype", tensors[0].dtype)
+            require(not is_cast, "takes bits for another type")
             self._cells[node] = self._cell(first)
         else:
             graph, before = self.graph, len(self.graph.steps)
@@ -180,7 +183,7 @@ class Translator:
 
     def _is_arithmetic(self, node: fx.Node, name: str) -> bool:
         """On sizes and numbers. Such a node runs outside the stretch, if it is needed there."""
-        if node.op == "call_module" or (example(node) is None and name != "size"):
+        if example(node) is None and name != "size":
             return False
         takes_tensors = [x for x in node.all_input_nodes if isinstance(example(x), Tensor)]
         if name == "item":
@@ -199,7 +202,8 @@ class Translator:
             name in HANDLERS and isinstance(result := example(node), Tensor), "is not implemented"
         )
         require(
-            not (result.requires_grad and result.grad_fn), "needs a gradient; use torch.no_grad()"
+            not (result.grad_fn if target else result.requires_grad),
+            "needs a gradient; use torch.no_grad()",
         )
         given: Any = fx.node.map_arg((node.args, node.kwargs), self._argument)
         args, kwargs = given
