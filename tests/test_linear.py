@@ -291,3 +291,16 @@ def test_seven_bits_at_the_edges(kernel):
             actual = copy.plan(x, kernel=Preferred(kernel, None))(placed(x))
             expected = reference.linear(Weights.from_state(layer.state_dict()), x)
             assert_allclose(actual, expected, rtol=0, atol=1e-5 * k)
+
+
+@pytest.mark.parametrize(
+    "pair", [(64, 64), (-127, -1), (127, -127), (65, 64), (-127, -2), (127, 127)]
+)
+def test_pairs_at_the_edges_of_int16(pair):
+    """Only those that cannot saturate may be multiplied as bytes on AVX2."""
+    codes, x = np.zeros((40, 67), np.int8), np.full((9, 67), 127, np.float32)
+    codes[-1, 64:66] = pair
+    layer = lg.Linear(lg.Quantized(codes, 1.0))
+    assert_array_equal(layer(x), x @ codes.T)
+    is_small = abs(sum(pair)) <= 128 and isa.gains_from_small_pairs()
+    assert ("int7" in layer.plan(x).kernel.name) == is_small

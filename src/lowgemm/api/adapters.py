@@ -8,6 +8,7 @@ from typing import Any
 from lowgemm.api import checks
 from lowgemm.api.matmul import CONTEXT
 from lowgemm.api.multiply import as_workspace, run
+from lowgemm.cpu import isa
 from lowgemm.cpu.backend import CPU
 from lowgemm.cpu.binding import flat_buffers, regroup, tensors
 from lowgemm.cpu.filter_memory import FilterMemory
@@ -16,6 +17,7 @@ from lowgemm.dispatch import planning, routes
 from lowgemm.dispatch.registry import Choice
 from lowgemm.dispatch.true_sums import TrueSums, empty_operands
 from lowgemm.model.call import Call, Context
+from lowgemm.model.formats import I8
 
 __all__ = [
     "CONTEXT",
@@ -32,6 +34,11 @@ __all__ = [
 ]
 
 workspace_bytes = functools.partial(planning.workspace_bytes, CPU)
+
+
+def has_byte_dot() -> bool:
+    """Whether this CPU multiplies int8 several times as fast as float32."""
+    return isa.packer(I8)[1].group >= 4
 
 
 def checked(call: Call) -> Call:

@@ -18,7 +18,15 @@ import numpy as np
 from lowgemm.model import formats
 from lowgemm.model.formats import E2M1, Array
 from lowgemm.model.quantized import Quantized
-from lowgemm.model.weights import GROUP_UNIT, Weights, block_sizes, hadamard, levels, zero_steps
+from lowgemm.model.weights import (
+    GROUP_UNIT,
+    Weights,
+    block_sizes,
+    hadamard,
+    levels,
+    pair_sizes,
+    zero_steps,
+)
 
 _CHUNK = 1 << 16  # weights handled at once, so that temporaries stay in cache
 _LEAST_BALANCE = 1e-2  # of the greatest; a dead column must not blow its weights up
@@ -82,7 +90,9 @@ def _mean_and_balance(weight: Array) -> tuple[Array, Array, Array]:
     return mean, centred, balance / balance.min()  # dividing by it must not overflow a scale
 
 
-def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: Any) -> Weights:
+def from_floats(
+    weight: Array, bits: int, group: int, condition: bool, small_pairs: bool, **rest: Any
+) -> Weights:
     (rows, depth), rotated = weight.shape, bool(condition) and weight.size > 0
     weight = np.ascontiguousarray(weight)  # it is read by rows, several times
     mean, centred = np.zeros(depth), np.zeros(rows, bool)
@@ -102,7 +112,11 @@ def from_floats(weight: Array, bits: int, group: int, condition: bool, **rest: A
         residual *= 1 / np.where(size, size, 1)[:, None]
         plain = residual.astype(np.float32) / divisor
         plain = np.ascontiguousarray(hadamard(plain)) if rotated else plain
-        step = abs(plain).max(1, initial=0) / levels(bits) * size
+        step = (
+            (pair_sizes(plain) if small_pairs else abs(plain).max(1, initial=0))
+            / levels(bits)
+            * size
+        )
         # A subnormal scale is coarse, and must be rounded up for the codes to fit.
         scale[part] = np.where(size, step + _LEAST_SCALE, 0)
         plain *= (size / np.maximum(scale[part], _LEAST_SCALE)).astype(np.float32)[:, None]

@@ -15,6 +15,7 @@ from lowgemm.api import conditioning, multiply
 from lowgemm.api.checks import layer_input
 from lowgemm.api.layer import Layer, checked_finish
 from lowgemm.api.plan import Plan, plan
+from lowgemm.cpu import isa
 from lowgemm.cpu.binding import entry
 from lowgemm.cpu.layer_memory import Memory
 from lowgemm.dispatch import backends
@@ -73,7 +74,9 @@ class Linear(Layer):
     ) -> None:
         if not isinstance(weight, Quantized):
             matrix = float32_range("weight", weight)
-            self._hold(Memory.of(_from_floats(matrix, bits, group, condition, bias, activation)))
+            self._hold(
+                Memory.of(_from_floats(matrix, bits, group, (condition, False), bias, activation))
+            )
             return
         rest = checked_finish(_sizes(weight)[0], bias, activation)
         if bits not in (8, weight.bits) or group not in (None, weight.group):
@@ -91,12 +94,23 @@ class Linear(Layer):
         *,
         bits: int = 8,
         group: int | None = None,
+        for_this_cpu: bool = False,
     ) -> list[Linear]:
-        """Layers that are conditioned as one, so that a graph can quantize their input once."""
+        """Layers that are conditioned as one, so that a graph can quantize their input once.
+
+        If they are `for_this_cpu` and it has only AVX2, 8-bit weights take steps about a third
+        coarser, which a faster kernel allows. Such layers still give the same bits on any CPU.
+        """
+        for_avx2 = for_this_cpu and bits == 8 and not group and isa.gains_from_small_pairs()
         parts = [float32_range("weight", x) for x in weights]
         whole, start, layers = (
             _from_floats(
-                np.concatenate(parts) if parts[1:] else parts[0], bits, group, True, None, None
+                np.concatenate(parts) if parts[1:] else parts[0],
+                bits,
+                group,
+                (True, for_avx2),
+                None,
+                None,
             ),
             0,
             [],
@@ -170,14 +184,14 @@ def _sizes(weight: Any) -> tuple[int, ...]:
 
 
 def _from_floats(
-    weight: Array, bits: int, group: int | None, condition: bool, *finish: Any
+    weight: Array, bits: int, group: int | None, style: tuple[bool, bool], *finish: Any
 ) -> Weights:
     rows, depth = _sizes(weight)
     rest = checked_finish(rows, *finish)
     if conditioning.check_bits(bits, group) == 4 and group is None:
         group = _DEFAULT_GROUP
     size = 0 if group is None else conditioning.check_group(count("group", group), depth)
-    return conditioning.from_floats(weight, bits, size, condition, **rest)
+    return conditioning.from_floats(weight, bits, size, *style, **rest)
 
 
 def _stage(memory: Memory, bare: bool = False) -> Stage:

@@ -22,8 +22,16 @@ from lowgemm.cpu.operands.grouped import GroupedLayout
 from lowgemm.cpu.operands.packed import Panels, aligned
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.model.epilogue import Source
-from lowgemm.model.formats import BOOL, F16, F32, I7, I8, Array, Format
-from lowgemm.model.weights import HADAMARD, NUMBERED_ACTIVATIONS, Weights, is_valid_form, levels
+from lowgemm.model.formats import BOOL, F16, F32, I7, I8, SMALL_PAIRS, Array, Format
+from lowgemm.model.weights import (
+    HADAMARD,
+    NUMBERED_ACTIVATIONS,
+    SMALL_PAIR,
+    Weights,
+    is_valid_form,
+    levels,
+    pair_sizes,
+)
 
 # Saved graphs hold these bytes, so any change to what they mean needs a new number.
 _VERSION = 2
@@ -40,6 +48,7 @@ class Header(Structure):
         ("rotated", c_int32),
         ("activation", c_int32),
         ("group_scale_bytes", c_int32),
+        ("has_small_pairs", c_int32),
         ("layout", c_int32 * 6),  # see `layout_of`
         # Digests, for compiled graphs: of the fields above, and of how it quantizes its rows.
         ("kind", c_int64),
@@ -61,12 +70,12 @@ _VECTORS = {
 }
 
 
-def _stored(bits: int) -> Format:
-    return I7 if bits == 7 else I8
+def _stored(bits: int, has_small_pairs: bool) -> Format:
+    return I7 if bits == 7 else SMALL_PAIRS if has_small_pairs else I8
 
 
-def _native_dot(group: int, bits: int) -> Dot:
-    return grouped.dot(bits) if group else isa.packer(_stored(bits))[1]
+def _native_dot(group: int, bits: int, has_small_pairs: bool) -> Dot:
+    return grouped.dot(bits) if group else isa.packer(_stored(bits, has_small_pairs))[1]
 
 
 def short_digest(*parts: Any) -> int:
@@ -87,7 +96,7 @@ class Form(NamedTuple):
     group: int
     rotated: bool
     activation: str | None
-    dot: Dot
+    storage: panels.Storage
     grouped: GroupedLayout | None
     offsets: dict[str, int]  # of the vectors
     is_native: bool  # whether this CPU's kernels read its layout
@@ -106,7 +115,7 @@ def _form(raw: bytes) -> Form:
         raise ValueError(
             f"the layer's bytes have version {h.version}, but this lowgemm reads {_VERSION}"
         )
-    native = _native_dot(h.group, h.bits)
+    native = _native_dot(h.group, h.bits, h.has_small_pairs)
     dots = (native, *(dot for each in isa.ALL for dot in each.dots if I8 in dot.takes))
     dot = next((x for x in dots if layout_of(x) == tuple(h.layout)), None)
     valid = h.rows >= 0 and is_valid_form(h.depth, h.bits, h.group, h.rotated, h.activation)
@@ -123,7 +132,7 @@ def _form(raw: bytes) -> Form:
         start += round_up(count * format.itemsize, CACHE_LINE)
     return Form(
         *(h.rows, h.depth, h.bits, h.group, bool(h.rotated), NUMBERED_ACTIVATIONS[h.activation]),
-        dot=dot,
+        storage=panels.Storage(dot, _stored(h.bits, h.has_small_pairs)),
         grouped=layout,
         offsets=offsets,
         is_native=dot is native,
@@ -157,6 +166,7 @@ class Memory:
     def of(cls, weights: Weights) -> Memory:
         """In this CPU's layout."""
         (rows, depth), scales = weights.codes.shape, weights.group_scale
+        small = not weights.group and bool((pair_sizes(weights.codes) <= SMALL_PAIR).all())
         header = Header(
             version=_VERSION,
             rows=rows,
@@ -166,13 +176,14 @@ class Memory:
             rotated=weights.rotated,
             activation=NUMBERED_ACTIVATIONS.index(weights.activation),
             group_scale_bytes=0 if scales is None else scales.itemsize,
-            layout=layout_of(_native_dot(weights.group, weights.bits)),
+            has_small_pairs=small,
+            layout=layout_of(_native_dot(weights.group, weights.bits, small)),
         )
         form = _form(bytes(header))
         if form.grouped and scales is not None and weights.group_zero is not None:
             packed = form.grouped.pack(weights.codes, scales, weights.group_zero, form.group)
         else:
-            packed = Panels.of(weights.codes.T, _stored(weights.bits)).data
+            packed = Panels.of(weights.codes.T, form.storage.format).data
         data = aligned(form.nbytes)
         data[:] = 0
         data[: sizeof(Header)] = np.frombuffer(bytes(header), np.uint8)
@@ -199,11 +210,12 @@ class Memory:
     def matrix(self) -> Panels:
         form = self.form
         dtype = form.grouped.format if form.grouped else I8.dtype
-        storage = panels.Storage(form.dot, _stored(form.bits))
-        return Panels((form.depth, form.rows), dtype, storage, self._packed(), group=form.group)
+        return Panels(
+            (form.depth, form.rows), dtype, form.storage, self._packed(), group=form.group
+        )
 
     def _packed(self) -> Array:
-        return self.data[self.form.start : -_tail(self.form.dot)]
+        return self.data[self.form.start : -_tail(self.form.storage.dot)]
 
     def weights(self) -> Weights:
         """A copy, in the form that depends on no CPU."""

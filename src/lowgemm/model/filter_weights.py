@@ -80,7 +80,7 @@ class FilterForm(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FilterWeights:
-    """The filters are `codes * scale`."""
+    """The filters are `codes * scale`. At 8 bits, the codes have small pairs."""
 
     form: FilterForm
     codes: Array
@@ -95,8 +95,9 @@ class FilterWeights:
     def from_state(cls, state: Mapping[str, Any]) -> FilterWeights:
         form = FilterForm.from_numbers(weights.stored_header(state))
         codes = weights.stored_array(state, "codes", form.shape, form.format.name)
-        if Range.of_values(codes).magnitude > form.levels:
-            raise ValueError(f"the layer's codes are damaged: they pass {form.levels}")
+        pairs = weights.pair_sizes(codes.reshape(len(codes), -1)).max() * (form.bits == 8)
+        if Range.of_values(codes).magnitude > form.levels or pairs > weights.SMALL_PAIR:
+            raise ValueError("the layer's codes are damaged: some are too large")
         return cls(
             form,
             codes,

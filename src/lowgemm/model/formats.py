@@ -94,6 +94,7 @@ E2M1 = Format("float4_e2m1fn", 4, Encoding.FLOAT, exponent_bits=2)  # with neith
 BITS = Format("bits", 8, Encoding.UNSIGNED)  # eight flags; a "product" counts those that differ
 
 I7 = Format("int7", 8, Encoding.SIGNED)  # in a byte: how a layer of 7 bits holds its weights
+SMALL_PAIRS = Format("small pairs", 8, Encoding.SIGNED)  # see `weights.pair_sizes`
 
 INTEGERS = (BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
 SUB_BYTE = tuple(

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowgemm.api.adapters import has_byte_dot
 from lowgemm.torch import generating
 from lowgemm.torch.convert import quantize
 from lowgemm.torch.wrapper import Wrapper
@@ -34,7 +35,7 @@ def compile(
     model = quantize(model, bits=bits, group=group, skip=skip)
     for module in _entry_points(model):
         if not isinstance(module.forward, Compiled):
-            module.forward = Compiled(module, {"attention_bits": 8})
+            module.forward = Compiled(module, {"attention_bits": 8} if has_byte_dot() else {})
             if hasattr(module, "generate") and hasattr(module, "generation_config"):
                 generating.speed_up(module)
     return model

@@ -83,8 +83,8 @@ def quantize(
     changed in place, so its replacement is returned.
 
     Args:
-        bits: 8; 7, which is faster for many rows; or 4, which is lossy. At 4, the output head
-            and convolutions stay at 8.
+        bits: 8; 7, which is faster for many rows; or 4, which is lossy. The output head stays
+            at 8, and at 4 so do convolutions.
         group: As for `lowgemm.Linear`.
         skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
             their names, or glob patterns.
@@ -112,9 +112,9 @@ def quantize(
         disable=None,
     ) as bar:
         for modules in _together(names, fuse and bits != 4):
-            options = (8, None) if bits == 4 and modules[0] in heads else (bits, group)
+            options = (8, None) if bits < 8 and modules[0] in heads else (bits, group)
             try:
-                converted = _converted(modules, *options)
+                converted = _converted(modules, *options, is_head=modules[0] in heads)
             except (ValueError, TypeError) as error:
                 where = " or ".join(repr(names[x][0]) for x in modules)
                 raise type(error)(f"in layer {where}, {error}") from error
@@ -188,7 +188,9 @@ def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module
 
 
 @torch.no_grad()
-def _converted(modules: list[Any], bits: int, group: int | None) -> list[QuantizedLayer]:
+def _converted(
+    modules: list[Any], bits: int, group: int | None, is_head: bool
+) -> list[QuantizedLayer]:
     if any(x.weight.is_meta for x in modules):
         raise ValueError("the weight is on the meta device; load the model's weights first")
     if modules[0].weight.is_cuda and (bits, group) != (8, None):
@@ -198,7 +200,9 @@ def _converted(modules: list[Any], bits: int, group: int | None) -> list[Quantiz
     if weights[0].ndim > 2:
         replacements = [conv.QuantizedConv(modules[0], 7 if bits == 7 else 8)]
     else:
-        layers = Linear.sharing_input(weights, [x.bias for x in modules], bits=bits, group=group)
+        layers = Linear.sharing_input(
+            weights, [x.bias for x in modules], bits=bits, group=group, for_this_cpu=not is_head
+        )
         replacements = [
             QuantizedLinear(
                 layer, dtype=x.weight.dtype, has_bias=x.bias is not None, transposed=_is_conv1d(x)

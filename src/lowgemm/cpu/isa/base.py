@@ -107,7 +107,7 @@ class Dot(abc.ABC):
         """The accumulator after one more step."""
 
     def narrow_step(self, f: Function, unsigned: Value, signed: Value) -> Value:
-        """For a dot with `b_values`: int16 sums, to be added up while they fit, and then widened."""
+        """For a dot with `b_values`: int16 sums, to add up while they fit and then widen."""
         raise NotImplementedError
 
     def widened(self, f: Function, narrow: Value) -> Value:

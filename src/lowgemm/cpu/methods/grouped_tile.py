@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowgemm.cpu.codegen import Address, Function, Routine, Value, shuffles
+from lowgemm.cpu.codegen import CACHE_LINE, Address, Function, Routine, Value, shuffles
 from lowgemm.cpu.isa.base import TileCall
 from lowgemm.cpu.operands.grouped import LONG_GROUP, VECTORS, GroupedLayout
 from lowgemm.cpu.operands.packing import Lines
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import F32, I16, I32, U8, Format
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, zero_steps
+
+NEAR_BYTES = 2048  # how far ahead a tile fetches weights that it is the first to read
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class GroupedTile(Routine):
         steps, signs = 8 // layout.bits, layout.code_format
         with f.loop(0, group, steps * dot.group) as k:
             first = codes + k * (layout.columns * layout.bits // 8)
+            for offset in range(0, VECTORS * dot.elements, CACHE_LINE):
+                f.prefetch(first + (NEAR_BYTES + offset))
             stored = [f.load(first + v * dot.elements, U8, dot.elements) for v in range(VECTORS)]
             for step in range(steps):
                 unpacked = [(x >> layout.bits * step) & (1 << layout.bits) - 1 for x in stored]

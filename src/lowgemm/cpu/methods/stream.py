@@ -18,7 +18,7 @@ from lowgemm.cpu.isa.base import Dot, Isa, TileCall
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.methods.cost import COSTS
 from lowgemm.cpu.methods.driver import Driver, Task
-from lowgemm.cpu.methods.grouped_tile import GroupedTile, SumGroups
+from lowgemm.cpu.methods.grouped_tile import NEAR_BYTES, GroupedTile, SumGroups
 from lowgemm.cpu.methods.schedule import (
     UNLIMITED,
     Schedule,
@@ -34,11 +34,11 @@ from lowgemm.cpu.operands.packing import Lines, Order, Pack
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import F32, I7, I8, U8
+from lowgemm.model.formats import F32, I7, I8, SMALL_PAIRS, U8
 from lowgemm.model.problem import Problem, rounded_depth
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, MAX_FEATURES
 
-_NEAR_BYTES = 2048  # how far ahead a single strip fetches
+_LEAST_FINISHED = 64  # columns at a time: a narrow tile alone would not keep the epilogue busy
 _MAX_MC = 384  # more rows would not make B's trip from memory any less noticeable
 # A model's weights seldom stay in cache between calls. Small ones count for half, since a thread
 # loses time on them where they do stay.
@@ -68,15 +68,20 @@ class StreamDriver(Driver):
             task.report(task.rows * (task.columns - first).min(chunk), task.k)
             self.prepare_chunk(task, b, first)
             for row, rows in strips(f, task.rows, height, self.strip_unit):
-                with f.loop(first, (first + chunk).min(task.columns), width) as column:
+                stop = (first + chunk).min(task.columns)
+                with f.loop(first, stop, together := round_up(_LEAST_FINISHED, width)) as column:
                     patch = Patch(
-                        *(row, rows, column, (task.columns - column).min(width)),
+                        *(row, rows, column, (stop - column).min(together)),
                         sums=task.own_sums,
                         sums_stride=task.sums_stride,
                         row_terms=task.row_terms + row * self.term_bytes,
                         column_sums=b + (task.block.column + column) * dot.line_sums.itemsize,
                     )
-                    self._multiply_tile(f, task, b, patch, column - first)
+                    with f.loop(0, patch.columns, width) as start:
+                        part = patch.part(
+                            dot, f.constant(0), rows, start, (patch.columns - start).min(width)
+                        )
+                        self._multiply_tile(f, task, b, part, part.column - first)
                     task.finish(item, patch)
 
     def prepare_rows(self, task: Task, rows: Lines) -> None:
@@ -121,7 +126,7 @@ class StreamDriver(Driver):
         """Weights come from memory, so each strip fetches its share of the next chunk's panel."""
         dot = self.dot
         pace = (patch.rows * dot.columns).ceil_div(task.rows)
-        next_chunk = (task.rows > dot.rows).select(task.current.chunk * task.k, _NEAR_BYTES)
+        next_chunk = (task.rows > dot.rows).select(task.current.chunk * task.k, NEAR_BYTES)
         ahead = panel + next_chunk + patch.row * dot.columns // task.rows * task.k
         return Onward.single(task.f)._replace(ahead=ahead, pace=pace)
 
@@ -147,7 +152,9 @@ class Streaming(CpuKernel):
     def layout_refusal(self, problem: Problem) -> str | None:
         if problem.k > rounded_depth(MAX_FEATURES):
             return "keeps whole rows in cache, and these are too long"
-        if self.dot.b_values and not (problem.spans[1] or problem.b.format.scales):
+        if self.dot.b_values and not (
+            problem.spans[1] or problem.b.format.scales or problem.stored == SMALL_PAIRS
+        ):
             return "needs weights of 7 bits"
         return None if problem.packed else "needs a packed B"
 
@@ -224,7 +231,7 @@ class Streaming(CpuKernel):
         (height, width), depth = driver.tile.shape, max(problem.k, HADAMARD)
         mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
         scratch = lay_out_scratch(
-            *(dot, height, round_up(width, target.vector_bytes // 2)),
+            *(dot, height, round_up(round_up(_LEAST_FINISHED, width), target.vector_bytes // 2)),
             lines=mc,
             line_bytes=line_bytes,
             has_sums=True,

@@ -34,7 +34,7 @@ from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.unpacking import ExpandPanel, PanelReader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import I8, TINY_FLOATS
+from lowgemm.model.formats import I8, SMALL_PAIRS, TINY_FLOATS
 from lowgemm.model.geometry import Step
 from lowgemm.model.problem import SIZE_CLASSES, Problem
 
@@ -72,7 +72,7 @@ class Tiled(CpuKernel):
 
     def layout_refusal(self, problem: Problem) -> str | None:
         allowed, found = self.dot.b_values, problem.spans[1]
-        if allowed and not (found and allowed.holds(found)):
+        if allowed and not (found and allowed.holds(found)) and problem.stored != SMALL_PAIRS:
             return "needs an operand of 7 bits, and a product large enough to scan it"
         return None
 
