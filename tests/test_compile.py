@@ -271,6 +271,7 @@ def test_a_copy_is_its_own_model_and_a_dropped_one_is_freed():
     expected, file = model(x), io.BytesIO()
     torch.save(model, file)
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    assert_near(torch.export.export(copies[0], (x,)).module()(x), expected)
     model.norm.weight.mul_(2)
     assert all(torch.equal(each(x), expected) for each in copies)
     weights = weakref.ref(model.down.layer.as_bytes())
@@ -292,3 +293,11 @@ def test_a_forked_child_runs_the_model():
         print(os.waitpid(child, 0)[1])
     """
     assert python(code) == "0"
+
+
+def test_torchs_own_transformer_layer_keeps_its_quantized_layers():
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).eval()
+    expected = model(x := torch.randn(2, 9, 32))
+    assert_near(lt.compile(model)(x), expected, 0.03)
+    assert sum("lowgemm.linear" in step.operators for step in lt.explain(model, x)) == 2
+    assert "lowgemm.floats" not in lt.explain(model, x).fallbacks

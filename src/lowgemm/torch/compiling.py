@@ -32,7 +32,13 @@ def compile(
     of each kind traces the model, which takes seconds; other sizes of batch and length then need no
     more. In evaluation mode, results have no gradient. The arguments are as for `quantize`.
     """
-    model = quantize(model, bits=bits, group=group, skip=skip)
+    # torch's fused transformer operators take float weights, which a graph would remake each time.
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    fused = [x.out_proj for x in modules if isinstance(x, nn.MultiheadAttention)]
+    given = [skip] if isinstance(skip, str | nn.Module) else skip
+    model = quantize(model, bits=bits, group=group, skip=[*given, *fused])
+    for layer in (x for x in modules if isinstance(x, nn.TransformerEncoderLayer)):
+        layer.activation_relu_or_gelu = 0  # which turns its fused operator off
     for module in _entry_points(model):
         if not isinstance(module.forward, Compiled):
             module.forward = Compiled(module, {"attention_bits": 8} if has_byte_dot() else {})

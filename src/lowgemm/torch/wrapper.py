@@ -20,5 +20,10 @@ class Wrapper:
             self._module
         )
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return self.__wrapped__.__code__
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name not in ("__wrapped__", "_traced")}
