@@ -8,7 +8,7 @@ import numpy as np
 import originals
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import guarded_memory, kernels_of, seeded, values
+from support import ONLY_ISA, guarded_memory, kernels_of, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
@@ -27,8 +27,8 @@ CASES = [
     (kernel, types)
     for family, pairs in TYPES.items()
     for kernel in kernels_of(family, ("tiled", "implicit", "depthwise"))
-    if kernel.dot.name == family
-    for types in (pairs if kernel.isa == kernels_of(family)[0].isa else pairs[:1])
+    if kernel.dot.name == family and (not ONLY_ISA or family in ("int8", "float32", "bfloat16"))
+    for types in (pairs if kernel.isa == kernels_of(family)[0].isa and not ONLY_ISA else pairs[:1])
 ]
 
 
@@ -89,7 +89,7 @@ def random_case(rng, types, depthwise):
 @pytest.mark.parametrize(("kernel", "types"), CASES, ids=lambda x: getattr(x, "name", None))
 def test_any_window_at_the_edges(kernel, types):
     rng, taken = seeded(kernel.name, str(types)), 0
-    for _ in range(12):
+    for _ in range(3 if ONLY_ISA else 12):  # under emulation, most of the time goes to compiling
         x, w, options = random_case(rng, types, kernel.method == "depthwise")
         if x.dtype.kind in "iu":
             options["x_zero"] = values(rng, types[0], len(x), 1, 1, 1)
@@ -103,7 +103,7 @@ def test_any_window_at_the_edges(kernel, types):
         expected, taken = reference.conv2d(x, w, **options), taken + (plan.kernel is kernel)
         for _ in range(2):  # the second takes the remembered launch
             assert_array_equal(plan(x, w), expected, strict=True)
-    assert taken >= 3
+    assert taken >= 3 or ONLY_ISA
 
 
 @pytest.mark.parametrize("depthwise", [False, True])

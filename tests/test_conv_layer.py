@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import placed, seeded
+from support import ONLY_ISA, placed, seeded
 
 import lowgemm as lg
 from lowgemm import reference
@@ -31,7 +31,7 @@ def made(name):
     return lg.Conv2d(weight, bias, **options), weight, x
 
 
-@every_layer
+@pytest.mark.parametrize("name", ["first", "seven bits"] if ONLY_ISA else LAYERS)
 def test_it_meets_its_definition_at_the_edges(name):
     layer, _, x = made(name)
     for images in (x, x[:1, :7, :11]):
