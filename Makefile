@@ -7,7 +7,8 @@ demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup \
+		$(if $(LOWGEMM_TEST_ALL),,-m "not thorough") $(PYTEST_ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -114,6 +114,7 @@ def original(tmp_path_factory):
 
 @pytest.mark.xdist_group("gemmlowp")
 @every_order
+@pytest.mark.thorough
 def test_against_real_gemmlowp(orders, original):
     rng = seeded(orders)
     overloads = [

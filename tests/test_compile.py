@@ -63,7 +63,7 @@ def inference():
 
 def pair(model, **options):
     """The model quantized, and a copy of it compiled."""
-    return lt.quantize(copy.deepcopy(model.eval()), **options), lt.compile(model, **options)
+    return copy.deepcopy(lt.quantize(model.eval(), **options)), lt.compile(model)
 
 
 def built(name, head="Model"):
@@ -88,6 +88,7 @@ def assert_near(actual, expected, error=0.02):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.thorough
 def test_no_product_norm_or_activation_is_left_to_torch(name):
     eager, compiled = pair(built(name))
     inputs = {

@@ -75,6 +75,7 @@ def test_edges_and_layouts_on_every_tiling(kernel):
 
 @both_methods
 @pytest.mark.parametrize("types", list(itertools.product(BYTE_TYPES, repeat=2)))
+@pytest.mark.thorough
 def test_every_mix_of_types_with_zero_points(kernel, types):
     rng = seeded(str(types))
     for (m, n), pack in itertools.product([(5, 70), (70, 5), (66, 67)], (False, True)):
@@ -182,6 +183,7 @@ def test_out_accumulate_blend_and_workspace():
         plan(gpu(a), gpu(b), workspace=workspace[:9])
 
 
+@pytest.mark.thorough
 def test_overflow_waits_for_the_gpu_only_where_types_cannot_rule_it_out(monkeypatch):
     a, out = np.full((1, 140_000), -128, np.int8), gpu(np.zeros((1, 1), np.int32))
     with pytest.raises(OverflowError, match=r"2293760000.*np\.int64"):

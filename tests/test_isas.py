@@ -152,6 +152,7 @@ def test_every_tuned_dot_has_its_instruction_listed():
     ("name", "family", "method"),
     [(n, x, m) for n in LOOPS for x in LOOPS[n] for m in catalog.METHODS if is_offered(n, x, m)],
 )
+@pytest.mark.thorough
 def test_the_inner_loop_holds_its_instruction_and_no_spills(name, family, method):
     lines, (instruction, count) = inner_loop(name, family, method), LOOPS[name][family]
     multiplies = sum(instruction in line for line in lines)
@@ -219,6 +220,7 @@ def with_callees(routines):
         *(("x86_64-pc-windows-msvc", name) for name in ("amx", "avx512vnni", "avx2", "portable")),
     ],
 )
+@pytest.mark.thorough
 def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
     each, zeros = ISAS[name], {"a_zero": 1, "b_zero": 1}
     stages = [lg.Requantize(1, rounding="double"), lg.Requantize(1, rounding="half_away")]

@@ -92,6 +92,7 @@ def examples(page):
     [x for x in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(x)],
     ids=lambda x: x.name,
 )
+@pytest.mark.thorough
 def test_the_examples_on_a_page_run(page):
     code = "\n".join(examples(page))
     for name in {"torch", "dask"} & set(re.findall(r"import (\w+)", code)):

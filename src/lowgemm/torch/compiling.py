@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lowgemm.api.adapters import has_byte_dot
 from lowgemm.torch import generating
-from lowgemm.torch.convert import quantize
+from lowgemm.torch.convert import converted
 from lowgemm.torch.wrapper import Wrapper
 
 _MOST_GRAPHS = 32  # for one module: Dynamo makes one for each pattern of sizes that are 1
@@ -36,7 +36,7 @@ def compile(
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     fused = [x.out_proj for x in modules if isinstance(x, nn.MultiheadAttention)]
     given = [skip] if isinstance(skip, str | nn.Module) else skip
-    model = quantize(model, bits=bits, group=group, skip=[*given, *fused])
+    model = converted(model, bits, group, [*given, *fused], fuse=True, for_this_cpu=True)
     for layer in (x for x in modules if isinstance(x, nn.TransformerEncoderLayer)):
         layer.activation_relu_or_gelu = 0  # which turns its fused operator off
     for module in _entry_points(model):

@@ -91,6 +91,18 @@ def quantize(
         fuse: Whether a compiled graph may fuse a layer with its neighbours. Eager models are
             never rewritten.
     """
+    return converted(model, bits, group, skip, fuse, for_this_cpu=False)
+
+
+def converted(
+    model: nn.Module,
+    bits: int,
+    group: int | None,
+    skip: Iterable[str | nn.Module] | str,
+    fuse: bool,
+    for_this_cpu: bool,
+) -> nn.Module:
+    """`for_this_cpu` is as in `Linear.sharing_input`. It spares the output head."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     check_bits(bits, group)
@@ -114,11 +126,11 @@ def quantize(
         for modules in _together(names, fuse and bits != 4):
             options = (8, None) if bits < 8 and modules[0] in heads else (bits, group)
             try:
-                converted = _converted(modules, *options, is_head=modules[0] in heads)
+                new = _replacements(modules, *options, for_this_cpu and modules[0] not in heads)
             except (ValueError, TypeError) as error:
                 where = " or ".join(repr(names[x][0]) for x in modules)
                 raise type(error)(f"in layer {where}, {error}") from error
-            for module, replacement in zip(modules, converted, strict=True):
+            for module, replacement in zip(modules, new, strict=True):
                 replacement.fuse = bool(fuse)
                 replacement.to(module.weight.device).train(module.training)
                 replacements |= dict.fromkeys(names[module], replacement)
@@ -188,8 +200,8 @@ def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module
 
 
 @torch.no_grad()
-def _converted(
-    modules: list[Any], bits: int, group: int | None, is_head: bool
+def _replacements(
+    modules: list[Any], bits: int, group: int | None, for_this_cpu: bool
 ) -> list[QuantizedLayer]:
     if any(x.weight.is_meta for x in modules):
         raise ValueError("the weight is on the meta device; load the model's weights first")
@@ -201,7 +213,7 @@ def _converted(
         replacements = [conv.QuantizedConv(modules[0], 7 if bits == 7 else 8)]
     else:
         layers = Linear.sharing_input(
-            weights, [x.bias for x in modules], bits=bits, group=group, for_this_cpu=not is_head
+            weights, [x.bias for x in modules], bits=bits, group=group, for_this_cpu=for_this_cpu
         )
         replacements = [
             QuantizedLinear(
