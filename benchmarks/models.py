@@ -32,14 +32,14 @@ def load(kind, name):
 
 
 def ours(model, bits=8):
-    return lgt.compile(copy.deepcopy(model), bits=bits)
+    return lgt.quantize(copy.deepcopy(model), bits=bits)
 
 
 def contenders(model):
-    eager = lgt.quantize(copy.deepcopy(model))
+    compiled = lgt.compile(copy.deepcopy(model))
     return {
-        "lowgemm": ours(model),
-        "eager": eager,
+        "lowgemm": compiled,
+        "eager": ours(model),
         "quantize_dynamic": dynamic(model),
         "float32": model,
     }

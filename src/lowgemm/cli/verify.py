@@ -125,9 +125,9 @@ def _convolutions(kernel: CpuKernel) -> Iterator[_Trial]:
 def _attentions(kernel: CpuKernel) -> Iterator[_Trial]:
     rng, family = np.random.default_rng(0), kernel.dot.name
     dtype, bits = ("float32", 8) if family == "int8" else (family, None)
-    for queries in [300] + [1] * (family == "float32"):
+    for queries in [270] + [1] * (family == "float32"):
         arrays = tuple(
-            rng.standard_normal((2, n, 40), np.float32).astype(dtype) for n in (queries, 300, 300)
+            rng.standard_normal((1, n, 40), np.float32).astype(dtype) for n in (queries, 300, 300)
         )
         plan = lg.plan_attention(*arrays, causal=queries > 1, bits=bits, kernel=kernel)
         expected = reference.attention(*arrays, causal=queries > 1)

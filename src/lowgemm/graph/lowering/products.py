@@ -22,7 +22,7 @@ from lowgemm.selection.rule import BUILT_IN
 
 # A layer has one kernel, but its threads and blocks depend on its rows. Any other product is
 # planned for enough rows and columns that its kernel suits all.
-_LAYER_ROWS, _MANY = (4, 32, 128, 1024), 256
+_LAYER_ROWS, _MANY = (4, 12, 32, 128, 1024), 256
 
 
 def lower(context: Lowering, step: Product) -> Job:

@@ -13,6 +13,7 @@ from lowgemm.graph.views import Buffer, View, shared_axes
 from lowgemm.model.symbolic import Size, at_most
 
 _FEW_ROWS = 64  # which are in cache anyway
+_MOST_WEIGHT_BYTES = 16 << 20  # every block of rows reads them, so they must stay in L3
 
 
 def chain_rows(graph: Graph) -> None:
@@ -20,7 +21,10 @@ def chain_rows(graph: Graph) -> None:
     while start < len(steps):
         rows = _rows_of(steps[start])
         chain = _chain(steps, start, rows) if rows and not at_most(rows, _FEW_ROWS) else []
-        if len(chain) > 1 and any(isinstance(x, Product) for x in chain):
+        weights = sum(
+            math.prod(x.b.shape) * x.b.format.bits // 8 for x in chain if isinstance(x, Product)
+        )
+        if len(chain) > 1 and weights and at_most(weights, _MOST_WEIGHT_BYTES):
             steps[start : start + len(chain)] = [replace(x, chain=start + 1) for x in chain]
         start += max(len(chain), 1)
 

@@ -2,6 +2,7 @@
 
 partition    cuts it into stretches that we can run, with torch's operators between them
 translator   turns a stretch's nodes into a graph of ours
-pointwise, structured   have a function for each operator
+pointwise, products, reductions, moving
+             have a function for each operator
 stretch      runs one
 """

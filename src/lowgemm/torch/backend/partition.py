@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from lowgemm.torch.backend import pointwise, structured  # noqa: F401  (they register handlers)
+# Importing these registers their operators.
+from lowgemm.torch.backend import moving, pointwise, products, reductions  # noqa: F401
 from lowgemm.torch.backend.stretch import Stretch, observer
 from lowgemm.torch.backend.translator import Translator, Unsupported, example, name_of
 
