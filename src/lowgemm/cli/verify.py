@@ -15,8 +15,9 @@ from tqdm import tqdm
 import lowgemm as lg
 from lowgemm import reference
 from lowgemm.cli import info
-from lowgemm.cpu import catalog
+from lowgemm.cpu import catalog, isa
 from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.operands import grouped, panels
 from lowgemm.model import formats
 from lowgemm.model.formats import Array
 from lowgemm.model.ranges import Range
@@ -136,21 +137,34 @@ def _attentions(kernel: CpuKernel) -> Iterator[_Trial]:
 
 def _layers(kernel: CpuKernel) -> Iterator[_Trial]:
     rng = np.random.default_rng(0)
-    for m, n, k in _SHAPES:
+    widths = [4] * (kernel.dot is grouped.dot(4)) + [7] * (
+        kernel.method == "paired" or bool(kernel.dot.b_values)
+    )
+    for bits, (m, n, k) in itertools.product(widths, _SHAPES):
         layer, x = (
-            lg.Linear(rng.standard_normal((n, k)), bits=7),
+            lg.Linear(rng.standard_normal((n, k)), bits=bits),
             rng.standard_normal((m, k), np.float32),
         )
         expected = reference.linear(Weights.from_state(layer.state_dict()), x)
         yield _Trial(layer.plan(x, kernel=kernel), (x,), expected, 1e-3)
 
 
+def _trials(kernel: CpuKernel) -> Iterator[_Trial]:
+    if kernel.method == "stream":
+        yield from _layers(kernel)
+        if panels.layout_of(kernel.dot) != panels.layout_of(isa.packer(formats.I8)[1]):
+            return  # it reads nothing that `pack` makes
+    own = {
+        "implicit": _convolutions,
+        "depthwise": _convolutions,
+        "attention": _attentions,
+        "paired": _layers,
+    }
+    yield from own.get(kernel.method, _products)(kernel)
+
+
 def _failures(kernel: CpuKernel) -> Iterator[str]:
-    own = {"implicit": _convolutions, "depthwise": _convolutions, "attention": _attentions}
-    is_for_layers = kernel.method == "paired" or (kernel.method == "stream" and kernel.dot.b_values)
-    for plan, arrays, expected, error in (
-        _layers if is_for_layers else own.get(kernel.method, _products)
-    )(kernel):
+    for plan, arrays, expected, error in _trials(kernel):
         actual = plan(*arrays)
         if len(
             wrong := np.argwhere(
