@@ -20,7 +20,7 @@ from lowgemm.graph.steps import Graph, Map, Product, Step
 from lowgemm.graph.views import COUNTING, Buffer, View
 from lowgemm.model.symbolic import Size, choose, less, maximum, minimum, symbol
 
-_ROW_UNIT = 24  # whole tiles on any CPU
+_ROW_UNIT = 12  # whole tiles on most CPUs
 _LEAST_ROWS, _MOST_ROWS = 96, 384  # of a chain's block; fewer would not pay for reading the weights
 _START, _ROWS = symbol("block start"), symbol("block rows")
 
@@ -178,8 +178,8 @@ class Program:
 
 def _block(rows: Size, row_bytes: int) -> Size:
     """Blocks are as even as can be, and as many for each thread. Few rows make one block."""
-    most = min(max(host.caches().l2 // 2 // max(row_bytes, 1), _LEAST_ROWS), _MOST_ROWS)
+    least = min(max(host.caches().l2 // 2 // max(row_bytes, 1), _LEAST_ROWS), _MOST_ROWS)
     threads = field("threads")
-    blocks = (rows + threads * most - 1) // (threads * most) * threads
+    blocks = maximum(rows // (threads * least), 1) * threads
     even = ((rows + blocks - 1) // blocks + _ROW_UNIT - 1) // _ROW_UNIT * _ROW_UNIT
     return maximum(choose(less(rows, threads * _LEAST_ROWS), rows, even), 1)

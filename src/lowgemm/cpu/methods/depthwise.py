@@ -28,6 +28,7 @@ from lowgemm.model.geometry import Slot, Step
 from lowgemm.model.problem import Problem
 
 _MOST_VECTORS = 12  # of channels in one task
+_TALL_ROWS = 512
 _UNROLLED_ROWS = 8  # of a window; a taller one takes them in a loop
 
 
@@ -296,6 +297,7 @@ class Depthwise(CpuKernel):
             tile=tile,
             b_zero=problem.b_zero and Reader(problem.b_zero.format, dot.sums, dot.sums),
         )
+        is_tall = problem.m >= _TALL_ROWS and problem.n > 0
         weights = self._groups(problem) * dot.group * tile.width * tile.b.result.itemsize
         scratch = lay_out_scratch(
             *(dot, band, columns),
@@ -313,6 +315,8 @@ class Depthwise(CpuKernel):
             mr=1,
             nr=4 * dot.lanes,
             band=band,
-            tasks_per_thread=1,
+            # With many rows, a thread takes all the channels of its own.
+            tasks_per_thread=ceil_div(problem.n, columns) if is_tall else 1,
+            rows_first=is_tall,
             row_weight=64,  # threads that shared rows would share the result's cache lines
         )
