@@ -74,9 +74,7 @@ class Linear(Layer):
     ) -> None:
         if not isinstance(weight, Quantized):
             matrix = float32_range("weight", weight)
-            self._hold(
-                Memory.of(_from_floats(matrix, bits, group, (condition, False), bias, activation))
-            )
+            self._hold(Memory.of(_from_floats(matrix, bits, group, bias, activation, condition)))
             return
         rest = checked_finish(_sizes(weight)[0], bias, activation)
         if bits not in (8, weight.bits) or group not in (None, weight.group):
@@ -103,18 +101,8 @@ class Linear(Layer):
         """
         for_avx2 = for_this_cpu and bits == 8 and not group and isa.gains_from_small_pairs()
         parts = [float32_range("weight", x) for x in weights]
-        whole, start, layers = (
-            _from_floats(
-                np.concatenate(parts) if parts[1:] else parts[0],
-                bits,
-                group,
-                (True, for_avx2),
-                None,
-                None,
-            ),
-            0,
-            [],
-        )
+        stacked = np.concatenate(parts) if parts[1:] else parts[0]
+        whole, start, layers = _from_floats(stacked, bits, group, small_pairs=for_avx2), 0, []
         for part, bias in zip(parts, biases, strict=True):
             rows, start = slice(start, start + len(part)), start + len(part)
             own = dataclasses.replace(whole.rows(rows), **checked_finish(len(part), bias, None))
@@ -184,14 +172,20 @@ def _sizes(weight: Any) -> tuple[int, ...]:
 
 
 def _from_floats(
-    weight: Array, bits: int, group: int | None, style: tuple[bool, bool], *finish: Any
+    weight: Array,
+    bits: int,
+    group: int | None,
+    bias: npt.ArrayLike | None = None,
+    activation: str | None = None,
+    condition: bool = True,
+    small_pairs: bool = False,
 ) -> Weights:
     rows, depth = _sizes(weight)
-    rest = checked_finish(rows, *finish)
+    rest = checked_finish(rows, bias, activation)
     if conditioning.check_bits(bits, group) == 4 and group is None:
         group = _DEFAULT_GROUP
     size = 0 if group is None else conditioning.check_group(count("group", group), depth)
-    return conditioning.from_floats(weight, bits, size, *style, **rest)
+    return conditioning.from_floats(weight, bits, size, condition, small_pairs, **rest)
 
 
 def _stage(memory: Memory, bare: bool = False) -> Stage:

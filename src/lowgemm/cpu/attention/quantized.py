@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from lowgemm.cpu.attention.driver import Band, Block, Buffers
-from lowgemm.cpu.attention.softmax import Columns, Rows, existing, for_each_row, lanes_of
+from lowgemm.cpu.attention.softmax import Columns, Rows, for_each_row, lanes_of
 from lowgemm.cpu.attention.tiled import TiledAttention
 from lowgemm.cpu.codegen import Address, Function, Routine, Span, Value, rounding, shuffles
 from lowgemm.cpu.methods.driver import Task
@@ -48,9 +48,7 @@ class QuantizeLines(Routine):
             x = _load(f, some, self.stored, row, span)
             if not self.is_centred:
                 return x
-            return existing(
-                f, span, x - f.load(means + span.start * F32.itemsize, F32, span.width), 0
-            )
+            return span.existing(x - f.load(means + span.start * F32.itemsize, F32, span.width), 0)
 
         def largest(row: Value) -> Value:
             size = f.variable(f.constant(LEAST_ROW_RANGE, F32, lanes))

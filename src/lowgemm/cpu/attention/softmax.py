@@ -57,12 +57,6 @@ def lanes_of(f: Function) -> int:
     return f.target.vector_bytes // F32.itemsize
 
 
-def existing(f: Function, span: Span, x: Value, otherwise: float) -> Value:
-    if span.count is None:
-        return x
-    return (f.constant(range(span.width), I32) < span.count.to(I32)).select(x, otherwise)
-
-
 def for_each_row(
     f: Function,
     rows: Value,
@@ -120,7 +114,7 @@ class Softmax(Routine):
                 if not is_float:
                     x *= f.load(key_scales + span.start * F32.itemsize, F32, span.width)
                 x = self._masked(f, x if scales_late else x * scale, mask, row, span)
-                f.store(scores.at(row, span.start), x := existing(f, span, x, -np.inf))
+                f.store(scores.at(row, span.start), x := span.existing(x, -np.inf))
                 peak.set(peak.max(shuffles.reduce(x, Value.max, lanes)))
             return peak.get()
 

@@ -33,6 +33,13 @@ class Span:
     width: int
     count: Value | None
 
+    def existing(self, x: Value, otherwise: Operand) -> Value:
+        """A vector of this width, with `otherwise` in the lanes past `count`."""
+        if self.count is None:
+            return x
+        lanes = constant(x.builder, range(self.width), I32)
+        return (lanes < self.count.to(I32)).select(x, otherwise)
+
 
 class Builder:
     def __init__(self, target: Target, function: ir.Function) -> None:

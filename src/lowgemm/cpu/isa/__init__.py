@@ -60,10 +60,8 @@ def best() -> Isa:
 @functools.cache
 def packer(values: Format) -> tuple[Isa, Dot]:
     """The dot whose panels a packed matrix of such values is laid out for."""
-    if values in (
-        I7,
-        SMALL_PAIRS,
-    ):  # a dot for such values alone comes before the one for all bytes
+    # A dot for such values alone comes before the one for all bytes.
+    if values in (I7, SMALL_PAIRS):
         own = best()
         return own, next((dot for dot in own.dots if dot.b_values), packer(I8)[1])
     return next((isa, dot) for isa in usable() for dot in isa.dots if values in dot.takes)

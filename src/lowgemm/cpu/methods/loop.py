@@ -14,7 +14,7 @@ from typing import NamedTuple
 from lowgemm.cpu.abi import INDEXED, INNER, BlockRef, JobRef, Stop
 from lowgemm.cpu.codegen import Address, Function, Ref, Routine, Span, Value, shuffles
 from lowgemm.cpu.epilogue import terms
-from lowgemm.model.formats import I32, I64, U64, Format
+from lowgemm.model.formats import I64, U64, Format
 from lowgemm.model.formulas import ACCESSES, REDUCTIONS, Formula, Term
 from lowgemm.model.geometry import Step
 from lowgemm.model.ranges import Range
@@ -142,9 +142,7 @@ class _Walk:
             for i, term in due.items():
                 x = self._value(inside, term.args[0]).splat(inside.span.width)
                 combine = terms.PLAIN[REDUCTIONS[term.name]]
-                if inside.span.count is not None:
-                    exists = f.constant(range(x.lanes), I32) < inside.span.count.to(I32)
-                    x = exists.select(x, _neutral(f, term))
+                x = inside.span.existing(x, _neutral(f, term))
                 accs[i].set(combine(accs[i].get(), shuffles.reduce(x, combine, lanes)))
         for i, term in due.items():
             combine, total = terms.PLAIN[REDUCTIONS[term.name]], accs[i].get()
