@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -78,17 +78,32 @@ class _Processors(Wrapper):
             != "static"
         ):
             return processors  # assisted generation, for one, looks at their classes
-        return type(processors)(
-            functools.partial(_forbid, x)
-            if type(x).__name__ in _FORBIDDING and type(x).__module__.startswith("transformers.")
-            else x
-            for x in processors
-        )
+        new = type(processors)()
+        for forbids, group in itertools.groupby(processors, _only_forbids):
+            neighbours = list(group)
+            new += [_Forbid(neighbours)] if forbids else neighbours
+        return new
 
 
-def _forbid(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
-    name, applies = _FORBIDDING[type(processor).__name__]
-    if not applies(processor, input_ids.shape[-1]):
-        return scores
-    tokens = getattr(processor, name).to(scores.device, torch.int64).flatten()
-    return scores.index_fill(-1, tokens[(tokens >= 0) & (tokens < scores.shape[-1])], -torch.inf)
+def _only_forbids(processor: Any) -> bool:
+    kind = type(processor)
+    return kind.__name__ in _FORBIDDING and kind.__module__.startswith("transformers.")
+
+
+class _Forbid:
+    """Does the work of several such processors in one operator."""
+
+    def __init__(self, processors: list[Any]) -> None:
+        self._rules = [(x, *_FORBIDDING[type(x).__name__]) for x in processors]
+        self._tokens: dict[tuple[bool, ...], Tensor] = {}  # by which of the rules apply
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        active = tuple(applies(x, input_ids.shape[-1]) for x, _, applies in self._rules)
+        if not any(active):
+            return scores
+        if active not in self._tokens:
+            rules = itertools.compress(self._rules, active)
+            tokens = torch.cat([getattr(x, name).flatten().long() for x, name, _ in rules])
+            tokens = tokens[(tokens >= 0) & (tokens < scores.shape[-1])]
+            self._tokens[active] = tokens.to(scores.device)
+        return scores.index_fill(-1, self._tokens[active], -torch.inf)
