@@ -28,6 +28,13 @@ def attended(x, y):
     return F.scaled_dot_product_attention(heads(x), keys, keys).transpose(1, 2).flatten(2)
 
 
+def written_out(x, y, between=lambda scores: scores):
+    scores = heads(x) @ heads(y).mT / 3
+    scores += y[:, None, None, :, 0]
+    weights = between(scores + x[:, None, :, :1] * x[:, None, None, :, 1]).softmax(-1)
+    return (weights @ heads(y)).transpose(1, 2).flatten(2)
+
+
 def shifted_in_place(x):
     x[..., 1:].copy_(x[..., :-1].clone())
     return x
@@ -57,6 +64,10 @@ ON_ROWS = [
     lambda m, x, y: x.cumsum(1) / 8,
     lambda m, x, y: F.linear(x, m.matrix, m.vector) * 0.7 + 1,
     lambda m, x, y: (x @ y.mT).softmax(-1) @ y,
+    lambda m, x, y: (
+        (heads(x) @ heads(y).mT / 3).add_(y[:, None, None, :, 0]).softmax(-1).sum(1) @ y
+    ),
+    lambda m, x, y: written_out(x, y),
     lambda m, x, y: attended(x, y),
     lambda m, x, y: m.state.mul_(0.5).add_(x.amax((0, 1))) + y,
 ]
@@ -111,7 +122,7 @@ def outcome(model, call, shape, seed):
 
 @pytest.mark.parametrize(
     "left_out",
-    [None, *dict.fromkeys(passes.PASSES[1:-3])],
+    [None, *dict.fromkeys(x for x in passes.PASSES[:-3] if x is not passes.prune)],
     ids=lambda x: getattr(x, "__name__", "none"),
 )
 @pytest.mark.parametrize("seed", range(2 * ROUNDS))
@@ -129,6 +140,19 @@ def test_a_random_graph_gives_what_eager_torch_does(seed, left_out, monkeypatch)
             torch.testing.assert_close(actual, expected, atol=2e-4, rtol=2e-4)
         found = lowgemm_torch.explain(compiled, torch.randn(shape), torch.randn(shape))
     assert set(found.fallbacks) <= {"cumsum"}
+
+
+@pytest.mark.parametrize(
+    ("between", "is_found"),
+    [(lambda x: x, True), (lambda x: x * 2, False), (lambda x: x.mT, False), (torch.tanh, False)],
+)
+def test_attention_that_is_written_out_stores_no_scores(between, is_found):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x, y: written_out(x, y, between), backend="lowgemm")
+    for length in (7, 300):
+        x, y = torch.randn(2, 3, length, WIDTH)
+        torch.testing.assert_close(compiled(x, y), written_out(x, y, between), atol=1e-4, rtol=0)
+    assert any("attention" in x.kernel for x in lowgemm_torch.explain(compiled, x, y)) == is_found
 
 
 SPECIAL = [

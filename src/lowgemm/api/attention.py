@@ -203,18 +203,8 @@ def _graph(kind: _Kind, has_out: bool, inputs: Inputs) -> Graph:
     if has_out:
         out = out._replace(buffer=View.of_input(len(inputs) - 1, format, 0).buffer)
     graph.results += [] if has_out else [out]
-    products.attention(
-        graph,
-        out,
-        q,
-        k,
-        v,
-        scale,
-        mask,
-        kind.group,
-        causal=kind.causal,
-        int8_from=0 if kind.bits else None,
-    )
+    graph.int8_from = 0 if kind.bits else None
+    products.attention(graph, out, q, k, v, scale, mask, kind.group, kind.causal)
     return graph
 
 

@@ -128,11 +128,15 @@ def views_in(roots: Iterable[Expr]) -> list[View]:
 
 def rewrite(roots: Iterable[Expr], change: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
     """`change` sees each node with its arguments already changed."""
-    roots, new = list(roots), dict[Expr, Expr]()
-    for x in nodes(roots):
-        args = tuple(new[arg] for arg in x.args)
-        new[x] = change(x if args == x.args else Expr(x.name, x.format, args, x.option))
-    return tuple(new[root] for root in roots)
+    new: dict[Expr, Expr] = {}
+
+    def visit(x: Expr) -> Expr:
+        if x not in new:
+            args = x.args and tuple(map(visit, x.args))
+            new[x] = change(x if args == x.args else Expr(x.name, x.format, args, x.option))
+        return new[x]
+
+    return tuple(map(visit, roots))
 
 
 def with_views(roots: Iterable[Expr], change: Callable[[View], View]) -> tuple[Expr, ...]:

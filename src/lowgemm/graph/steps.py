@@ -167,7 +167,7 @@ class Attention(Step):
     scale: View  # one float32
     mask: View | None = None
     causal: bool = False
-    int8_from: int | None = None  # the number of keys from which products are in 8 bits
+    int8_from: int | None = None  # as in `Graph`
 
     @property
     def reads(self) -> list[View]:
@@ -192,6 +192,7 @@ class Graph:
     results: list[View] = field(default_factory=list)  # each the whole of a buffer
     checks: list[tuple[Size, Size]] = field(default_factory=list)  # it runs only if each is equal
     zeroed: set[Buffer] = field(default_factory=set)  # the results that are to start as zeros
+    int8_from: int | None = None  # the number of queries and keys from which attention is in int8
 
     def add(self, step: Step) -> None:
         self.steps.append(step)

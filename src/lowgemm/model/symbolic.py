@@ -125,6 +125,7 @@ def exact_quotient(x: Size, y: Size) -> Size | None:
     return next((each for each in candidates if each * y == x), None)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def at_most(x: Size, y: Size) -> bool:
     """Whether that is sure to hold, given that no atom is negative."""
     return all(factor > 0 for _, factor in terms_of(y - x))

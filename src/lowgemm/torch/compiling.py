@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowgemm.api.adapters import has_byte_dot
 from lowgemm.torch import generating
 from lowgemm.torch.convert import converted
 from lowgemm.torch.wrapper import Wrapper
@@ -41,7 +40,7 @@ def compile(
         layer.activation_relu_or_gelu = 0  # which turns its fused operator off
     for module in _entry_points(model):
         if not isinstance(module.forward, Compiled):
-            module.forward = Compiled(module, {"attention_bits": 8} if has_byte_dot() else {})
+            module.forward = Compiled(module, {"attention_bits": 8})
             if hasattr(module, "generate") and hasattr(module, "generation_config"):
                 generating.speed_up(module)
     return model

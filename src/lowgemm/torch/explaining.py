@@ -36,7 +36,7 @@ class Explanation(list[StepReport]):
         for x in self:
             shown = "" if x.reason else f"{1e6 * x.seconds:.1f}"
             what = f"{x.operators[0]} {x.reason}" if x.reason else ", ".join(x.operators)
-            lines.append(f"{shown:>9}  {x.kernel:28}{' x '.join(map(str, x.shape)):20}{what}")
+            lines.append(f"{shown:>9}  {x.kernel:27} {' x '.join(map(str, x.shape)):20}{what}")
         return "\n".join(lines)
 
 

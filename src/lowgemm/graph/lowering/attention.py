@@ -9,7 +9,7 @@ from lowgemm.graph.views import shared_axes
 from lowgemm.model.epilogue import Keys, Source
 from lowgemm.model.formats import F32, I8, I32
 from lowgemm.model.problem import Problem
-from lowgemm.model.symbolic import at_most, less
+from lowgemm.model.symbolic import at_most, less, minimum
 
 _MANY = 1024  # queries or keys, that a launch for any number is planned for
 
@@ -56,15 +56,15 @@ def lower(context: Lowering, step: Attention) -> Job:
         )
 
     # Few queries are bound by reading the keys, which quantizing them could only slow.
-    kinds = {LARGE: False}  # by the most keys that each is for: whether it is in bytes
+    kinds = {LARGE: False}  # by the most queries or keys that each is for: whether it is in bytes
     if step.int8_from is not None and step.out.shape[-2] != 1 and height > MOST_ROWS:
-        if at_most(step.int8_from, keys):
+        if all(at_most(step.int8_from, x) for x in (m, keys)):
             kinds = {LARGE: True}
-        elif not isinstance(keys, int):
+        elif not any(at_most(x + 1, step.int8_from) for x in (m, keys)):
             kinds = {step.int8_from - 1: False, LARGE: True}
     choices = {bound: context.choose(problem(in_bytes)) for bound, in_bytes in kinds.items()}
     job = Job(
-        by_size(keys, choices),
+        by_size(minimum(m, keys), choices),
         list(choices.values()),
         tuple(x.size for x in batch),
         m,

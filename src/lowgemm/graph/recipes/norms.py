@@ -48,9 +48,13 @@ def normalize(
     graph.add(Map.of(x.shape, store(out, value), reduced=axes))
 
 
+def softmax_of(x: Expr) -> Expr:
+    weights = (x - x.apply("greatest")).apply("exp")
+    return weights * weights.apply("sum").inverse()
+
+
 def softmax(graph: Graph, out: View, x: View, axis: int) -> None:
-    weights = (read(x) - read(x).apply("greatest")).apply("exp")
-    graph.add(Map.of(x.shape, store(out, weights * weights.apply("sum").inverse()), reduced=[axis]))
+    graph.add(Map.of(x.shape, store(out, softmax_of(read(x))), reduced=[axis]))
 
 
 def batch_norm(

@@ -71,8 +71,8 @@ def attention(
     v: View,
     scale: View,
     mask: View | None,
-    group: int,
-    **rest: Any,
+    group: int = 1,
+    causal: bool = False,
 ) -> None:
     """`group` heads of queries share each head of keys and values."""
     rows = out if out.is_contiguous() else View.new(out.format, out.shape)
@@ -86,10 +86,7 @@ def attention(
         heads = batch[-1] // group, group
         q, to, mask = (x and x.split(len(batch) - 1, heads) for x in (q, to, mask))  # type: ignore[assignment]
         batch, (k, v) = to.shape[:-2], (x.insert(x.ndim - 2) for x in (k, v))
-    graph.add(
-        Attention(
-            q, k.broadcast(batch, kept=2), v.broadcast(batch, kept=2), to, scale, mask, **rest
-        )
-    )
+    k, v = (x.broadcast(batch, kept=2) for x in (k, v))
+    graph.add(Attention(q, k, v, to, scale, mask, causal, graph.int8_from))
     if rows is not out:
         graph.compute(out, read(rows))

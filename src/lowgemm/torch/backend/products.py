@@ -16,8 +16,6 @@ from lowgemm.model.windows import Convolution
 from lowgemm.torch.backend.arguments import need_floats, pair_of
 from lowgemm.torch.backend.translator import Translator, handles, require
 
-_INT8_FROM = 64  # keys; fewer do not pay for being quantized
-
 
 def _pixels(x: View) -> View:
     return x.permute(0, 2, 3, 1)
@@ -140,16 +138,4 @@ def _attention(
         )
     else:
         factor = View.of_constant(np.array(scale, np.float32))
-    int8_from = _INT8_FROM if t.options.get("attention_bits") == 8 else None
-    products.attention(
-        t.graph,
-        out,
-        query,
-        key,
-        value,
-        factor,
-        attn_mask,
-        group,
-        causal=is_causal,
-        int8_from=int8_from,
-    )
+    products.attention(t.graph, out, query, key, value, factor, attn_mask, group, is_causal)

@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
+from lowgemm.api.adapters import has_byte_dot
 from lowgemm.graph.expressions import Expr, read
 from lowgemm.graph.runner import has_form
 from lowgemm.graph.steps import Graph
@@ -140,6 +141,10 @@ class Translator:
         """`symbols` has the placeholder of each of torch's, and `value_of` gives real inputs."""
         self._symbols, self._value_of, self.options = symbols, value_of, options
         self.graph = Graph(0)
+        if options.get("attention_bits") == 8:
+            # Fewer queries or keys do not pay for being quantized. With no byte instruction the
+            # gain is small, and worth its error only where attention takes most of the time.
+            self.graph.int8_from = 64 if has_byte_dot() else 1024
         self.inputs: dict[fx.Node, int] = {}
         self.changed: set[int] = set()  # the inputs that it writes
         self.nodes: dict[fx.Node, None] = {}
