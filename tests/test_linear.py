@@ -9,12 +9,14 @@ from support import LAYOUTS, kernels_of, placed, python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api.given_weights import Groups, from_groups
 from lowgemm.cpu import isa
 from lowgemm.dispatch.registry import Preferred
 from lowgemm.model.stages import ACTIVATIONS
 from lowgemm.model.weights import Weights
 
 STYLES = [{}, {"condition": False}, {"bits": 4}, {"bits": 4, "group": 136}, {"group": 24}]
+STYLES += [{"bits": 5}, {"bits": 6, "group": 48}]
 every_style = pytest.mark.parametrize("style", STYLES, ids=str)
 
 
@@ -59,7 +61,14 @@ def test_other_instruction_sets_load_a_layer_and_give_its_results(name, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("style", "bound"), [({}, 0.012), ({"group": 32}, 0.009), ({"bits": 4}, 0.075)]
+    ("style", "bound"),
+    [
+        ({}, 0.012),
+        ({"group": 32}, 0.009),
+        ({"bits": 6}, 0.023),
+        ({"bits": 5}, 0.043),
+        ({"bits": 4}, 0.075),
+    ],
 )
 def test_accuracy_on_normal_data(style, bound):
     x, weight = values(seeded(), "f4", 30, 768), values(seeded(1), "f4", 300, 768)
@@ -142,6 +151,30 @@ def test_a_quantized_weight_is_used_as_given(bits, signed, options):
     assert_matches_reference(layer, x)
 
 
+@pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.parametrize(
+    ("bits", "size"), [(2, 16), (4, 32), (4, 128), (5, 32), (6, 16), (8, 32), (4, 24)]
+)
+def test_given_groups_keep_their_values_and_survive_outliers(bits, size, offsets):
+    rng = seeded(bits, size)
+    for m, n, k in [(1, 3, 5), (7, 70, 700), (40, 33, 384)]:
+        codes, shape = rng.integers(0, 2**bits, (n, k), np.uint8), (n, -(-k // size))
+        scale = rng.standard_normal(shape).astype("f2" if bits == 4 else "f4")
+        zero, of_column = rng.integers(0, 2**bits, shape), np.arange(k) // size
+        offset = (-zero * scale).astype(scale.dtype)
+        given = Groups(codes, bits, size, scale, *((None, offset) if offsets else (zero, None)))
+        layer = pickle.loads(pickle.dumps(lg.Linear.of(from_groups(given))))
+        weight = (codes - zero[:, of_column] * (not offsets)).astype("f4") * scale[:, of_column]
+        weight += offset[:, of_column] * offsets
+        assert_array_equal(layer.dequantize(), weight)
+        assert_array_equal(layer.rows(np.array([2, 0, 2])), weight[[2, 0, 2]])
+        assert_matches_reference(layer, x := values(rng, "f4", m, k), 2e-5)
+    x[:, 5] = 1000
+    x[:, :5] = x[:, 6:64] = 0  # the outlier's own group is lost
+    noise = np.linalg.norm(layer(x) - x @ weight.T) / np.linalg.norm(x[:, 6:] @ weight.T[6:])
+    assert noise < 0.02 if size != 24 else noise > 0.8
+
+
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.27), (4, 0.16)])
 def test_memory_held_and_memory_used(bits, share):
     lg.set_num_threads(1)
@@ -214,7 +247,8 @@ W = np.ones((3, 40))
         (lambda: lg.Linear.from_state_dict({}), ValueError, "has no 'format'"),
         (lambda: lg.Linear.from_state_dict([]), TypeError, "must be a mapping, got list"),
         (lambda: lg.Linear(W, [1, 2]), ValueError, r"bias must have shape \(3,\)"),
-        (lambda: lg.Linear(W, bits=5), ValueError, "bits must be 8, 7 or 4, got 5"),
+        (lambda: lg.Linear(W, bits=3), ValueError, "bits must be from 4 to 8, got 3"),
+        (lambda: lg.Linear(W, bits=5, group=16), ValueError, "multiple of 32, got 16"),
         (lambda: lg.Linear(W, group=20), ValueError, "multiple of 8, got 20"),
         (lambda: lg.Linear(W, activation="tanh"), ValueError, "activation"),
         (lambda: lg.Linear(lg.quantize(W), bits=4), ValueError, "disagree"),

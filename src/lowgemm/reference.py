@@ -13,7 +13,7 @@ from lowgemm.model.filter_weights import FilterWeights
 from lowgemm.model.formats import BITS, I64, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
-from lowgemm.model.weights import LEAST_ROW_RANGE, Weights, hadamard, levels
+from lowgemm.model.weights import LEAST_GROUP_FACTOR, LEAST_ROW_RANGE, Weights, hadamard, levels
 from lowgemm.model.windows import Convolution
 
 
@@ -243,7 +243,7 @@ def topk(
 
 
 def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
-    """A layer's int8 rows, and the scale of each: NaN for a row that is not finite."""
+    """A layer's rounded rows, and the scale of each: NaN for a row that is not finite."""
     x = x.astype(np.float32)
     # A row that is too large or small for float32 is scaled first, which changes only its scale.
     size = abs(x.astype(np.float64) * weights.balance).max(1, keepdims=True, initial=1e-300)
@@ -254,7 +254,14 @@ def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     scale = np.where(np.isfinite(largest), largest / levels(weights.bits), np.nan).astype(
         np.float32
     )
-    return np.nan_to_num(np.rint(rows * (1 / scale))).astype(np.int8), scale / gain
+    steps = np.nan_to_num(rows * (1 / scale))
+    if not (weights.groups_inputs and steps.size):
+        return np.rint(steps).astype(np.int8), scale / gain
+    starts = np.arange(0, steps.shape[1], weights.group)
+    shares = np.maximum.reduceat(abs(steps), starts, 1) * np.float32(1 / 127)
+    factors = 2 ** np.ceil(np.log2(shares.clip(LEAST_GROUP_FACTOR, 1), dtype=np.float64))
+    factors = factors.repeat(weights.group, 1)[:, : steps.shape[1]]
+    return np.rint(steps / factors) * factors, scale / gain
 
 
 def linear(weights: Weights, x: Array) -> Array:

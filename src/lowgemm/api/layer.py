@@ -33,6 +33,11 @@ class Layer(Frozen):
         layer._hold(memory)
         return layer
 
+    @classmethod
+    def of(cls, weights: Any) -> Self:
+        """From the form that depends on no CPU."""
+        return cls._holding(cls._memory_type.of(weights))
+
     @property
     def nbytes(self) -> int:
         """The memory that it holds."""
@@ -49,7 +54,7 @@ class Layer(Frozen):
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
-        return cls._holding(cls._memory_type.of(cls._weights_type.from_state(state)))
+        return cls.of(cls._weights_type.from_state(state))
 
     __getstate__ = state_dict
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from lowgemm.api import conditioning, multiply
+from lowgemm.api import conditioning, given_weights, multiply
 from lowgemm.api.checks import layer_input
 from lowgemm.api.layer import Layer, checked_finish
 from lowgemm.api.plan import Plan, plan
@@ -21,18 +22,17 @@ from lowgemm.cpu.layer_memory import Memory
 from lowgemm.dispatch import backends
 from lowgemm.dispatch.registry import Choice
 from lowgemm.model import devices
-from lowgemm.model.arguments import as_array, count
+from lowgemm.model.arguments import as_array
 from lowgemm.model.call import Context
 from lowgemm.model.epilogue import STORE, Operation
 from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.formats import Array
 from lowgemm.model.packed import PackedMatrix
-from lowgemm.model.quantized import Quantized, float32_range
+from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Stage, activating
-from lowgemm.model.weights import MAX_FEATURES, Weights
+from lowgemm.model.weights import Weights
 
 _CONTEXT = Context({})
-_DEFAULT_GROUP = 32  # at 4 bits
 _RESTORE = Operation("restore", ("scale", "centred", "bias"))
 
 
@@ -44,11 +44,12 @@ class Linear(Layer):
 
     Args:
         weight: Of shape (out, in). A `Quantized` one is used as it is given.
-        bits: 8; 7, which is faster for many rows; or 4, which is lossy.
-        group: Give each run of this many inputs its own scale; a multiple of 8. At 4 bits it
-            defaults to 32.
+        bits: 8; 7, which is faster for many rows; or 6, 5 or 4, which are smaller and lossy.
+        group: Give each run of this many inputs its own scale; a multiple of 8, or at 6 and 5 bits
+            of 16 and 32. It defaults to 64 at 6 and 5 bits, and to 32 at 4.
         activation: "relu", "relu6", "gelu", "gelu_tanh" or "silu".
         condition: Centre, balance and rotate a float weight, which keeps outliers in `x` harmless.
+            With a `Quantized` weight that has groups, give each group of `x` its own scale.
     """
 
     __module__ = "lowgemm"
@@ -73,15 +74,14 @@ class Linear(Layer):
         condition: bool = True,
     ) -> None:
         if not isinstance(weight, Quantized):
-            matrix = float32_range("weight", weight)
-            self._hold(Memory.of(_from_floats(matrix, bits, group, bias, activation, condition)))
-            return
-        rest = checked_finish(_sizes(weight)[0], bias, activation)
-        if bits not in (8, weight.bits) or group not in (None, weight.group):
+            weights = conditioning.from_floats([weight], bits, group, condition)
+        elif bits in (8, weight.bits) and group in (None, weight.group):
+            weights = given_weights.from_quantized(weight, condition)
+        else:
             raise ValueError(
                 f"bits={bits} and group={group} disagree with the Quantized weight's own"
             )
-        self._hold(Memory.of(conditioning.from_quantized(weight, **rest)))
+        self._hold(Memory.of(with_finish(weights, bias, activation)))
 
     @classmethod
     @standard_floats()
@@ -99,19 +99,16 @@ class Linear(Layer):
         If they are `for_this_cpu` and it has only AVX2, 8-bit weights take steps about a third
         coarser, which a faster kernel allows. Such layers still give the same bits on any CPU.
         """
-        for_avx2 = for_this_cpu and bits == 8 and not group and isa.gains_from_small_pairs()
-        parts = [float32_range("weight", x) for x in weights]
-        stacked = np.concatenate(parts) if parts[1:] else parts[0]
-        whole, start, layers = _from_floats(stacked, bits, group, small_pairs=for_avx2), 0, []
-        for part, bias in zip(parts, biases, strict=True):
-            rows, start = slice(start, start + len(part)), start + len(part)
-            own = dataclasses.replace(whole.rows(rows), **checked_finish(len(part), bias, None))
-            layers.append(cls._holding(Memory.of(own)))
-        return layers
+        small_pairs = for_this_cpu and gains_from_small_pairs(bits, group)
+        whole = conditioning.from_floats(weights, bits, group, small_pairs=small_pairs)
+        ends = itertools.pairwise([0, *itertools.accumulate(map(len, weights))])  # type: ignore[arg-type]
+        parts = (whole.rows(slice(*x)) for x in ends)
+        return [cls.of(with_finish(*x, None)) for x in zip(parts, biases, strict=True)]
 
     def _hold(self, memory: Memory) -> None:
+        if (form := memory.form).parts > 1:
+            raise ValueError(f"the layer is {form.parts} experts, and not a Linear")
         super()._hold(memory)
-        form = memory.form
         self._set(_matrix=memory.matrix(), _stage=_stage(memory), _on_devices={})
         self._set(in_features=form.depth, out_features=form.rows, group=form.group or None)
 
@@ -154,8 +151,12 @@ class Linear(Layer):
     @standard_floats()
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Linear:
         """A layer with the same quantized weight, and this bias and activation."""
-        rest = checked_finish(self.out_features, bias, activation)
-        return self._holding(Memory.of(dataclasses.replace(self._memory.weights(), **rest)))
+        return self.of(with_finish(self._memory.weights(), bias, activation))
+
+    @standard_floats()
+    def rows(self, numbers: Array) -> Array:
+        """Those rows of `dequantize()`, for an embedding. The numbers must be in range."""
+        return self._memory.weights(numbers).dequantize()
 
     def __repr__(self) -> str:
         options = {"bits": self.bits, "group": self.group, "activation": self.activation}
@@ -163,29 +164,12 @@ class Linear(Layer):
         return f"Linear({self.in_features} -> {self.out_features}, {shown})"
 
 
-def _sizes(weight: Any) -> tuple[int, ...]:
-    if len(weight.shape) != 2 or weight.shape[1] > MAX_FEATURES:
-        raise ValueError(
-            f"weight must have shape (out, in), with in up to {MAX_FEATURES}; got {weight.shape}"
-        )
-    return tuple(weight.shape)
+def gains_from_small_pairs(bits: int, group: int | None) -> bool:
+    return bits == 8 and not group and isa.gains_from_small_pairs()
 
 
-def _from_floats(
-    weight: Array,
-    bits: int,
-    group: int | None,
-    bias: npt.ArrayLike | None = None,
-    activation: str | None = None,
-    condition: bool = True,
-    small_pairs: bool = False,
-) -> Weights:
-    rows, depth = _sizes(weight)
-    rest = checked_finish(rows, bias, activation)
-    if conditioning.check_bits(bits, group) == 4 and group is None:
-        group = _DEFAULT_GROUP
-    size = 0 if group is None else conditioning.check_group(count("group", group), depth)
-    return conditioning.from_floats(weight, bits, size, condition, small_pairs, **rest)
+def with_finish(weights: Weights, bias: npt.ArrayLike | None, activation: str | None) -> Weights:
+    return dataclasses.replace(weights, **checked_finish(len(weights.codes), bias, activation))
 
 
 def _stage(memory: Memory, bare: bool = False) -> Stage:

@@ -91,8 +91,7 @@ class FilterMemory:
             if places.storage
             else columns
         )
-        data = aligned(places.nbytes)
-        data[:] = 0
+        data = aligned(places.nbytes, make=np.zeros)
         parts = (np.frombuffer(bytes(header), np.uint8), weights.scale, weights.bias, body)
         for start, part in zip((0, places.scale, places.bias, places.filters), parts, strict=True):
             data[start : start + part.nbytes] = part.ravel().view(np.uint8)

@@ -26,15 +26,16 @@ from lowgemm.model.formats import BOOL, F16, F32, I7, I8, SMALL_PAIRS, Array, Fo
 from lowgemm.model.weights import (
     HADAMARD,
     NUMBERED_ACTIVATIONS,
-    SMALL_PAIR,
+    Treatment,
     Weights,
+    has_small_pairs,
     is_valid_form,
     levels,
-    pair_sizes,
 )
 
 # Saved graphs hold these bytes, so any change to what they mean needs a new number.
-_VERSION = 2
+_VERSION = 3
+_PANELS_AT_ONCE = 16  # of grouped weights, so that packing takes little memory
 _SCALE_TYPES = {x.itemsize: x for x in (F16, F32)}
 
 
@@ -45,9 +46,11 @@ class Header(Structure):
         ("depth", c_int64),
         ("group", c_int64),
         ("bits", c_int32),
-        ("rotated", c_int32),
+        ("parts", c_int32),
+        ("treatment", c_int32),
         ("activation", c_int32),
         ("group_scale_bytes", c_int32),
+        ("has_offsets", c_int32),
         ("has_small_pairs", c_int32),
         ("layout", c_int32 * 6),  # see `layout_of`
         # Digests, for compiled graphs: of the fields above, and of how it quantizes its rows.
@@ -70,12 +73,12 @@ _VECTORS = {
 }
 
 
-def _stored(bits: int, has_small_pairs: bool) -> Format:
-    return I7 if bits == 7 else SMALL_PAIRS if has_small_pairs else I8
+def _stored(bits: int, small_pairs: bool) -> Format:
+    return I7 if bits == 7 else SMALL_PAIRS if small_pairs else I8
 
 
-def _native_dot(group: int, bits: int, has_small_pairs: bool) -> Dot:
-    return grouped.dot(bits) if group else isa.packer(_stored(bits, has_small_pairs))[1]
+def _native_dot(group: int, bits: int, small_pairs: bool) -> Dot:
+    return grouped.dot(bits) if group else isa.packer(_stored(bits, small_pairs))[1]
 
 
 def short_digest(*parts: Any) -> int:
@@ -94,18 +97,21 @@ class Form(NamedTuple):
     depth: int
     bits: int
     group: int
-    rotated: bool
+    parts: int
+    treatment: Treatment
     activation: str | None
     storage: panels.Storage
     grouped: GroupedLayout | None
     offsets: dict[str, int]  # of the vectors
     is_native: bool  # whether this CPU's kernels read its layout
     start: int  # of the packed weights
+    part_bytes: int  # of those; each part is packed on its own
     nbytes: int
 
     @property
     def source(self) -> Source:
-        return Source("quantizing", self.rotated, levels(self.bits))
+        group = self.group * (self.treatment == Treatment.GROUPS)
+        return Source("quantizing", self.treatment == Treatment.ROTATION, levels(self.bits), group)
 
 
 @functools.lru_cache(4096)  # a recorded graph asks on every call
@@ -118,26 +124,29 @@ def _form(raw: bytes) -> Form:
     native = _native_dot(h.group, h.bits, h.has_small_pairs)
     dots = (native, *(dot for each in isa.ALL for dot in each.dots if I8 in dot.takes))
     dot = next((x for x in dots if layout_of(x) == tuple(h.layout)), None)
-    valid = h.rows >= 0 and is_valid_form(h.depth, h.bits, h.group, h.rotated, h.activation)
+    valid = is_valid_form(h.depth, h.bits, h.group, h.treatment, h.activation)
+    valid = valid and h.rows >= 0 and h.parts > 0 and not h.rows % h.parts
     if dot is None or not valid or (h.group and h.group_scale_bytes not in _SCALE_TYPES):
         raise ValueError("the layer's header is damaged")
-    layout, packed = None, panels.Storage(dot, I8).matrix_bytes(h.depth, h.rows)
+    layout, packed = None, panels.Storage(dot, I8).matrix_bytes(h.depth, h.rows // h.parts)
     if h.group:
         scale = _SCALE_TYPES[h.group_scale_bytes]
-        layout = GroupedLayout(dot, grouped.format_of(h.bits, scale, h.group))
-        packed = math.prod(layout.shape(h.rows, h.depth, h.group))
+        layout = GroupedLayout(dot, grouped.format_of(h.bits, scale, h.group, bool(h.has_offsets)))
+        packed = math.prod(layout.shape(h.rows // h.parts, h.depth, h.group))
     offsets, start = {}, HEADER_BYTES
     for name, (format, length) in _VECTORS.items():  # padded with zeros, as `Source` asks
         offsets[name], count = start, round_up(getattr(h, length), HADAMARD) if length else 1
         start += round_up(count * format.itemsize, CACHE_LINE)
     return Form(
-        *(h.rows, h.depth, h.bits, h.group, bool(h.rotated), NUMBERED_ACTIVATIONS[h.activation]),
+        *(h.rows, h.depth, h.bits, h.group, h.parts, Treatment(h.treatment)),
+        activation=NUMBERED_ACTIVATIONS[h.activation],
         storage=panels.Storage(dot, _stored(h.bits, h.has_small_pairs)),
         grouped=layout,
         offsets=offsets,
         is_native=dot is native,
         start=start,
-        nbytes=start + packed + _tail(dot),
+        part_bytes=packed,
+        nbytes=start + h.parts * packed + _tail(dot),
     )
 
 
@@ -166,36 +175,45 @@ class Memory:
     def of(cls, weights: Weights) -> Memory:
         """In this CPU's layout."""
         (rows, depth), scales = weights.codes.shape, weights.group_scale
-        small = not weights.group and bool((pair_sizes(weights.codes) <= SMALL_PAIR).all())
+        small = not weights.group and has_small_pairs(weights.codes)
         header = Header(
             version=_VERSION,
             rows=rows,
             depth=depth,
             group=weights.group,
             bits=weights.bits,
-            rotated=weights.rotated,
+            parts=weights.parts,
+            treatment=weights.treatment,
             activation=NUMBERED_ACTIVATIONS.index(weights.activation),
             group_scale_bytes=0 if scales is None else scales.itemsize,
+            has_offsets=weights.group_offset is not None,
             has_small_pairs=small,
             layout=layout_of(_native_dot(weights.group, weights.bits, small)),
         )
-        form = _form(bytes(header))
-        if form.grouped and scales is not None and weights.group_zero is not None:
-            packed = form.grouped.pack(weights.codes, scales, weights.group_zero, form.group)
-        else:
-            packed = Panels.of(weights.codes.T, form.storage.format).data
-        data = aligned(form.nbytes)
-        data[:] = 0
+        data = aligned(_form(bytes(header)).nbytes, make=np.zeros)
         data[: sizeof(Header)] = np.frombuffer(bytes(header), np.uint8)
-        memory, safe = cls(data), weights.safe_row_scale()
-        memory._packed()[:] = packed.reshape(-1)
+        memory, safe, each = cls(data), weights.safe_row_scale(), rows // weights.parts
+        for number, to in enumerate(memory._parts()):
+            memory._pack(weights.rows(slice(number * each, (number + 1) * each)), to)
         for name in _VECTORS:
             memory.vector(name)[:] = (vars(weights) | {"safe_row_scale": safe})[name]
-        final = Header.from_buffer(data.data)
+        final, source = Header.from_buffer(data.data), memory.form.source
         final.kind = short_digest(header)
-        final.inputs = short_digest(repr((form.source, depth)).encode(), memory.for_source().data)
+        final.inputs = short_digest(repr((source, depth)).encode(), memory.for_source().data)
         final.digest[:] = hashlib.sha256(data.data).digest()
         return cls(data)
+
+    def _pack(self, weights: Weights, to: Array) -> None:
+        if not (layout := self.form.grouped):
+            Panels.of(weights.codes.T, self.form.storage.format, to)
+            return
+        panels = to.reshape(layout.shape(len(weights.codes), self.form.depth, weights.group))
+        for first in range(0, len(panels), _PANELS_AT_ONCE):
+            start, stop = (x * layout.columns for x in (first, first + _PANELS_AT_ONCE))
+            some: Any = weights.rows(slice(start, stop))
+            zero = some.group_offset if layout.scales.has_offsets else some.group_zero
+            packed = layout.pack(some.codes, some.group_scale, zero, some.group)
+            panels[first : first + _PANELS_AT_ONCE] = packed
 
     def vector(self, name: str) -> Array:
         (format, length), form = _VECTORS[name], self.form
@@ -207,23 +225,36 @@ class Memory:
         stop = offsets["safe_row_scale"] + F32.itemsize
         return self.data[offsets["balance"] : stop].view(np.float32)
 
-    def matrix(self) -> Panels:
+    def matrix(self, part: int = 0) -> Panels:
         form = self.form
         dtype = form.grouped.format if form.grouped else I8.dtype
-        return Panels(
-            (form.depth, form.rows), dtype, form.storage, self._packed(), group=form.group
-        )
+        shape = form.depth, form.rows // form.parts
+        return Panels(shape, dtype, form.storage, self._parts()[part], group=form.group)
 
-    def _packed(self) -> Array:
-        return self.data[self.form.start : -_tail(self.form.storage.dot)]
+    def _parts(self) -> Array:
+        packed = self.data[self.form.start : -_tail(self.form.storage.dot)]
+        return packed.reshape(self.form.parts, self.form.part_bytes)
 
-    def weights(self) -> Weights:
-        """A copy, in the form that depends on no CPU."""
-        form = self.form
-        rest: dict[str, Any] = {x: self.vector(x).copy() for x in _VECTORS if _VECTORS[x][1]}
-        rest |= {"rotated": form.rotated, "activation": form.activation}
-        if form.grouped is None:
-            return Weights(self.matrix().plain().T.copy(), bits=form.bits, **rest)
-        codes, scale, zero = form.grouped.unpack(self._packed(), form.rows, form.depth, form.group)
-        rest |= {"bits": form.bits, "group": form.group}
-        return Weights(codes, group_scale=scale, group_zero=zero, **rest)
+    def weights(self, numbers: Array | None = None) -> Weights:
+        """A copy, in the form that depends on no CPU. `numbers` picks rows, if it has one part."""
+        form, each = self.form, self.form.rows // self.form.parts
+        rows = np.arange(form.rows) if numbers is None else numbers
+        rest: dict[str, Any] = {
+            name: self.vector(name)[rows] if length == "rows" else self.vector(name).copy()
+            for name, (_, length) in _VECTORS.items()
+            if length
+        }
+        rest |= {"bits": form.bits, "parts": form.parts, "activation": form.activation}
+        rest |= {"rotated": form.source.rotated, "groups_inputs": bool(form.source.group)}
+        if not (layout := form.grouped):
+            parts = [
+                self.matrix(i).columns(rows[:each] if numbers is None else rows)
+                for i in range(form.parts)
+            ]
+            return Weights(np.concatenate(parts) if parts[1:] else parts[0], **rest)
+        panels, *sizes = layout.shape(each, form.depth, form.group)
+        places = rows + rows // max(each, 1) * (panels * layout.columns - each)  # past the padding
+        storage = self._parts().reshape(form.parts * panels, *sizes)
+        codes, scale, zero = layout.unpack(storage, places, form.depth, form.group)
+        rest["group_offset" if layout.scales.has_offsets else "group_zero"] = zero
+        return Weights(codes, group=form.group, group_scale=scale, **rest)

@@ -89,6 +89,7 @@ class Source(NamedTuple):
     # whole blocks of the rotation, and then their `safe_row_scale`.
     rotated: bool = False  # whether it first centres and rotates a row
     levels: int = 127  # the greatest magnitude that it rounds to
+    group: int = 0  # if not 0, each that many of a row have a scale of their own
     window: Window = Window()
     keys: Keys = Keys()
 

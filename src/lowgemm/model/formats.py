@@ -25,6 +25,7 @@ class Scales(NamedTuple):
 
     format: Format
     longest: int  # a bound on the size of a group, which itself is known only at run time
+    has_offsets: bool = False  # a float that is added to a group's values, for its zero point
 
 
 class Format(NamedTuple):

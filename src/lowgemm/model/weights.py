@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,11 +19,22 @@ FORMAT_VERSION = 2  # version 1 has no `centred`: all its outputs add x @ mean
 HADAMARD = 64  # the size of a block of the rotation
 GROUP_UNIT = 8  # groups are multiples of this, so that nibbles pair up on every instruction set
 LEAST_ROW_RANGE = 2.0**-119  # keeps a row's scale a normal float32
+INPUT_GROUPS = (64, 32, 16)  # the sizes of group in which inputs can have scales of their own
+LEAST_GROUP_FACTOR = 2.0**-24  # of such a scale, over its row's
 SAFE_TERM = 2.0**126  # two float32 values up to this add without overflow
 SMALL_PAIR = 128
 MAX_FEATURES = 2**17 - HADAMARD  # 127 * 128 times this fits int32
 
 NUMBERED_ACTIVATIONS = (None, *ACTIVATIONS)  # by their number in the format
+_BY_ROW = ("codes", "scale", "bias", "centred", "group_scale", "group_zero", "group_offset")
+
+
+class Treatment(enum.IntEnum):
+    """What keeps the outliers of a layer's inputs harmless, by its number in the format."""
+
+    NONE = 0
+    ROTATION = 1
+    GROUPS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +42,9 @@ class Weights:
     """For a row x, let q be (x * balance) @ H, where H is the identity unless `rotated`.
 
     The layer gives `activation(q @ W.T + centred * (x @ mean) + bias)`. Without groups, W is
-    `codes * scale`. With them, it is `(codes - group_zero / zero_steps) * group_scale * scale`, and
-    `codes` has unsigned values, one in each byte here. H is not normalised: its entries are ±1.
+    `codes * scale`. With them, it is `(codes - group_zero / zero_steps) * group_scale * scale`, or
+    `(codes * group_scale + group_offset) * scale`, and `codes` has unsigned values, one in each
+    byte here. H is not normalised: its entries are ±1.
     """
 
     codes: Array  # (out, in)
@@ -45,46 +59,68 @@ class Weights:
     group: int = 0
     group_scale: Array | None = None  # (out, groups), float16 or float32
     group_zero: Array | None = None  # (out, groups), uint8
+    group_offset: Array | None = None  # in place of that, and of the type of `group_scale`
+    groups_inputs: bool = False  # whether each group of q is rounded with a scale of its own
+    parts: int = 1  # the number of experts, which have as many rows each
 
     def state(self) -> dict[str, Array]:
         activation = NUMBERED_ACTIVATIONS.index(self.activation)
-        header = (self.codes.shape[1], self.bits, self.group, self.rotated, activation)
+        header = (self.codes.shape[1], self.bits, self.group, self.treatment, activation)
         arrays = {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
         if self.bits < 7:  # the first column in the lowest bits
             arrays["codes"] = stack_codes(self.codes, self.bits, axis=1)
+        if self.parts > 1:
+            arrays["parts"] = np.array([self.parts], np.int64)
         return {"format": np.array([FORMAT_VERSION, *header], np.int64), **arrays}
+
+    @property
+    def treatment(self) -> Treatment:
+        return Treatment(self.rotated + 2 * self.groups_inputs)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Weights:
         """Kernels trust these shapes, so all are checked."""
-        version, depth, bits, group, rotated, activation = _header(state)
+        version, depth, bits, group, treatment, activation = _header(state)
 
         array = functools.partial(stored_array, state)
         rows = np.size(state.get("scale", ()))
         groups: dict[str, Any] = {}
-        codes = array("codes", (rows, -(-depth // (8 // bits))), "uint8" if group else "int8")
+        codes = array("codes", (rows, stacked_length(depth, bits)), "uint8" if group else "int8")
         codes = unstack_codes(codes, bits, axis=1)[:, :depth] if bits < 7 else codes
         if bits == 7 and not SEVEN_BITS.holds(Range.of_values(codes)):
             raise ValueError("the layer's codes are damaged: they pass 7 bits")
         if group:
             shape = (rows, -(-depth // group))
             groups["group_scale"] = array("group_scale", shape, "float16", "float32")
-            groups["group_zero"] = array("group_zero", shape, "uint8")
+            if "group_offset" in state:
+                groups["group_offset"] = array(
+                    "group_offset", shape, groups["group_scale"].dtype.name
+                )
+            else:
+                groups["group_zero"] = array("group_zero", shape, "uint8")
+            groups["groups_inputs"] = treatment == Treatment.GROUPS
+        parts = int(array("parts", (1,), "int64")[0]) if "parts" in state else 1
+        if parts < 1 or rows % parts:
+            raise ValueError(f"the layer is damaged: its {rows} rows are not {parts} equal parts")
         scale, bias = (array(name, (rows,), "float32") for name in ("scale", "bias"))
         balance, mean = (array(name, (depth,), "float32") for name in ("balance", "mean"))
         centred = np.ones(rows, bool) if version == 1 else array("centred", (rows,), "bool")
-        form = (bool(rotated), NUMBERED_ACTIVATIONS[activation], bits, group)
-        return cls(codes, scale, bias, balance, mean, centred, *form, **groups)
+        form = (treatment == Treatment.ROTATION, NUMBERED_ACTIVATIONS[activation], bits, group)
+        return cls(codes, scale, bias, balance, mean, centred, *form, **groups, parts=parts)
 
     def rows(self, part: slice) -> Weights:
-        names = ("codes", "scale", "bias", "centred", "group_scale", "group_zero")
-        return replace(self, **{x: vars(self)[x][part] for x in names if vars(self)[x] is not None})
+        own = {x: vars(self)[x][part] for x in _BY_ROW if vars(self)[x] is not None}
+        return replace(self, **own, parts=1)
 
     def steps(self) -> Array:
         """W without `scale`, in float32."""
-        if self.group_scale is None or self.group_zero is None:
+        if self.group_scale is None:
             return self.codes.astype(np.float32)
         of_column = np.arange(self.codes.shape[1]) // self.group
+        if self.group_offset is not None:
+            scaled = self.codes.astype(np.float32) * self.group_scale[:, of_column]
+            return np.asarray(scaled + self.group_offset[:, of_column])
+        assert self.group_zero is not None
         zero = self.group_zero[:, of_column] / np.float32(zero_steps(self.bits))
         return np.asarray((self.codes - zero) * self.group_scale[:, of_column], np.float32)
 
@@ -100,7 +136,8 @@ class Weights:
 
     def safe_row_scale(self) -> float:
         """Up to this scale of an input row, no term of `q @ W.T` passes `SAFE_TERM`."""
-        group_scale = 1 if self.group_scale is None else abs(self.group_scale).max(initial=0)
+        factors = (x for x in (self.group_scale, self.group_offset) if x is not None)
+        group_scale = sum(float(abs(x).max(initial=0)) for x in factors) if self.group else 1
         greatest_sum = max(127 * 255 * self.codes.shape[1] * float(group_scale), 1)
         # Nearly all layers get the ceiling, and so can share their rows.
         return SAFE_TERM / max(greatest_sum * float(abs(self.scale).max(initial=0)), 2.0**36)
@@ -115,7 +152,7 @@ def stored_array(state: Mapping[str, Any], name: str, shape: tuple[int, ...], *t
         )
     if found.dtype.kind == "f" and not np.isfinite(found).all():
         raise ValueError(f"the layer's {name} is damaged: it is not finite")
-    return found.astype(found.dtype.name)
+    return found.astype(found.dtype.name, copy=False)
 
 
 def stored_header(state: Mapping[str, Any]) -> list[int]:
@@ -144,20 +181,42 @@ def _header(state: Mapping[str, Any]) -> list[int]:
     return header
 
 
-def is_valid_form(depth: int, bits: int, group: int, rotated: int, activation: int) -> bool:
+def is_valid_form(depth: int, bits: int, group: int, treatment: int, activation: int) -> bool:
     """Whether kernels can run a layer that is described by these stored numbers."""
     return (
         0 <= depth <= MAX_FEATURES
-        and group in range(0, depth + GROUP_UNIT + 1, GROUP_UNIT)
-        and bits in ((2, 4, 8) if group else (7, 8))
+        and group in range(0, depth + max(INPUT_GROUPS) + 1, GROUP_UNIT)
+        and bits in ((2, 4, 5, 6, 8) if group else (7, 8))
         and group * bits % 32 == 0
-        and rotated in (0, 1)
+        and treatment in list(Treatment)[: 3 if group in INPUT_GROUPS else 2]
         and 0 <= activation < len(NUMBERED_ACTIVATIONS)
     )
 
 
+def group_unit(bits: int) -> int:
+    """Groups are multiples of this, so that the codes for a lane of any dot fill whole bytes."""
+    return max(32 // math.gcd(bits, 32), GROUP_UNIT)
+
+
+def run_of(bits: int) -> int:
+    """The fewest codes that fill whole bytes."""
+    return 1 if bits >= 7 else 8 // math.gcd(bits, 8)
+
+
+def stacked_length(count: int, bits: int) -> int:
+    return count if bits >= 7 else -(-count // run_of(bits)) * (run_of(bits) * bits // 8)
+
+
 def stack_codes(codes: Array, bits: int, axis: int) -> Array:
-    """Neighbours along an axis come to share a byte, the first in its lowest bits."""
+    """Neighbours along an axis come to share a byte, the first in its lowest bits.
+
+    At 5 and 6 bits, each run has first its low four bits like that, and then a byte of the rest.
+    """
+    if bits in (5, 6):
+        padding = [(0, -size % run_of(bits) * (i == axis)) for i, size in enumerate(codes.shape)]
+        runs = _in_runs(np.pad(codes, padding), run_of(bits), axis)
+        planes = stack_codes(runs & 15, 4, axis + 1), stack_codes(runs >> 4, bits - 4, axis + 1)
+        return _joined(np.concatenate(planes, axis + 1), axis)
     each, first = 8 // bits, np.moveaxis(codes, axis, 0)
     stacked = first[::each].copy("K")
     for number in range(1, each):
@@ -166,9 +225,21 @@ def stack_codes(codes: Array, bits: int, axis: int) -> Array:
 
 
 def unstack_codes(stacked: Array, bits: int, axis: int) -> Array:
+    if bits in (5, 6):
+        low, high = np.split(_in_runs(stacked, stacked_length(1, bits), axis), [-1], axis + 1)
+        runs = unstack_codes(low, 4, axis + 1) | unstack_codes(high, bits - 4, axis + 1) << 4
+        return _joined(runs, axis)
     parts = [stacked >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    shape = (*stacked.shape[:axis], stacked.shape[axis] * len(parts), *stacked.shape[axis + 1 :])
-    return np.stack(parts, axis + 1).reshape(shape)
+    return _joined(np.stack(parts, axis + 1), axis)
+
+
+def _in_runs(x: Array, run: int, axis: int) -> Array:
+    return x.reshape(*x.shape[:axis], x.shape[axis] // run, run, *x.shape[axis + 1 :])
+
+
+def _joined(x: Array, axis: int) -> Array:
+    """That axis with the next."""
+    return x.reshape(*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
 
 
 def levels(bits: int) -> int:
@@ -186,6 +257,12 @@ def pair_sizes(rows: Array) -> Array:
     return np.asarray(
         np.max([np.maximum(x.max(1, initial=0), -x.min(1, initial=0)) for x in (rows, sums)], 0)
     )
+
+
+def has_small_pairs(codes: Array) -> bool:
+    step = max((1 << 16) // max(codes.shape[1], 1), 1)  # most layers fail in their first rows
+    blocks = (codes[first : first + step] for first in range(0, len(codes), step))
+    return all(pair_sizes(x).max() <= SMALL_PAIR for x in blocks)
 
 
 def zero_steps(bits: int) -> int:

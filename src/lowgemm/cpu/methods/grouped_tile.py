@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from lowgemm.cpu.codegen import CACHE_LINE, Address, Function, Routine, Value, shuffles
@@ -10,7 +11,7 @@ from lowgemm.cpu.operands.grouped import LONG_GROUP, VECTORS, GroupedLayout
 from lowgemm.cpu.operands.packing import Lines
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import F32, I16, I32, U8, Format
-from lowgemm.model.weights import GROUP_UNIT, HADAMARD, zero_steps
+from lowgemm.model.weights import GROUP_UNIT, HADAMARD, run_of, stacked_length, zero_steps
 
 NEAR_BYTES = 2048  # how far ahead a tile fetches weights that it is the first to read
 
@@ -46,6 +47,7 @@ class GroupedTile(Routine):
     """Writes float32 sums for a whole panel's width."""
 
     layout: GroupedLayout
+    groups_inputs: bool  # whether a row's codes are followed by a factor for each group
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -72,16 +74,29 @@ class GroupedTile(Routine):
             lines = [first + t.a_stride * row for row in range(height)]
             accs = self._sum_group(f, lines, codes, group)
             zeros = codes + code_bytes + layout.columns * scales.format.itemsize
+            factors = t.a + t.depth.round_up(HADAMARD) * layout.row_format.itemsize
             for v in range(VECTORS):
                 address = codes + code_bytes + v * dot.lanes * scales.format.itemsize
                 scale = f.convert(f.load(address, scales.format, dot.lanes), F32)
-                zero = f.load(zeros + v * dot.lanes, U8, dot.lanes).to(I32) - layout.code_offset
-                weight = (zero - late_offset).to(F32) * (-1 / zero_steps(layout.bits))
+                address = zeros + v * dot.lanes * layout.zero_format.itemsize
+                zero, shift = f.load(address, layout.zero_format, dot.lanes), late_offset
+                shift += layout.code_offset
+                if scales.has_offsets:
+                    offset = f.convert(zero, F32) + scale * shift if shift else f.convert(zero, F32)
+                else:
+                    offset = (zero.to(I32) - shift).to(F32) * (-1 / zero_steps(layout.bits))
                 for row in range(height):
                     a_sum = f.load(a_sums + (groups * row + g) * F32.itemsize, F32)
                     acc = accs[row][v] - a_sum.to(I32) * late_offset
-                    centred = weight.intrinsic("fmuladd", a_sum, acc.to(F32))
-                    totals[row][v].set(centred.intrinsic("fmuladd", scale, totals[row][v]))
+                    terms = [scale]  # what is yet to be multiplied in
+                    if scales.has_offsets:
+                        real, terms = offset.intrinsic("fmuladd", a_sum, acc.to(F32) * scale), []
+                    else:
+                        real = offset.intrinsic("fmuladd", a_sum, acc.to(F32))
+                    if self.groups_inputs:
+                        terms += [f.load(factors + t.a_stride * row + g * F32.itemsize, F32)]
+                    factor = functools.reduce(Value.__mul__, terms or [scale.like(1)])
+                    totals[row][v].set(real.intrinsic("fmuladd", factor, totals[row][v]))
         for row, vectors in enumerate(totals):
             f.store(t.sums + t.sums_stride * row, shuffles.concat([x.get() for x in vectors]))
 
@@ -93,14 +108,15 @@ class GroupedTile(Routine):
         in_words = dot.b_values and layout.scales.longest // 2 * 127 << layout.bits < 2**15
         zero = dot.zero(f).view(I16) if in_words else dot.zero(f)
         accs = [[f.variable(zero) for _ in range(VECTORS)] for _ in lines]
-        steps, signs = 8 // layout.bits, layout.code_format
+        steps, signs = run_of(layout.bits), layout.code_format
+        places = range(0, stacked_length(1, layout.bits) * VECTORS * dot.elements, dot.elements)
         with f.loop(0, group, steps * dot.group) as k:
             first = codes + k * (layout.columns * layout.bits // 8)
-            for offset in range(0, VECTORS * dot.elements, CACHE_LINE):
+            for offset in range(0, places.stop, CACHE_LINE):
                 f.prefetch(first + (NEAR_BYTES + offset))
-            stored = [f.load(first + v * dot.elements, U8, dot.elements) for v in range(VECTORS)]
+            stored = [f.load(first + place, U8, dot.elements) for place in places]
             for step in range(steps):
-                unpacked = [(x >> layout.bits * step) & (1 << layout.bits) - 1 for x in stored]
+                unpacked = [_codes(stored[v::VECTORS], layout.bits, step) for v in range(VECTORS)]
                 columns = [x.to(signs).to(dot.factor(signs)) for x in unpacked]
                 for line, row in zip(lines, accs, strict=True):
                     address = line + (k + step * dot.group) * rows.stored.itemsize
@@ -111,3 +127,12 @@ class GroupedTile(Routine):
                         else:
                             acc.set(dot.multiply(f, acc, factor, column))
         return [[dot.widened(f, x) if in_words else x.get() for x in row] for row in accs]
+
+
+def _codes(run: list[Value], bits: int, step: int) -> Value:
+    """One step's, from the vectors that `stack_codes` made of a run."""
+    if bits not in (5, 6):
+        return (run[0] >> bits * step) & (1 << bits) - 1
+    place = (bits - 4) * step - 4  # of its high bits, from where they belong
+    high = run[-1] >> place if place > 0 else run[-1] << -place
+    return _codes([run[step // 2]], 4, step % 2) | high & (1 << bits) - 16

@@ -194,7 +194,9 @@ class Streaming(CpuKernel):
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)
         scales = problem.b.format.scales
         source = self.source(problem, in_panels=dot.by_lane and not scales)
-        tile: Tile | GroupedTile = GroupedTile(target, grouped.GroupedLayout(dot, problem.b.format))
+        tile: Tile | GroupedTile = GroupedTile(
+            target, grouped.GroupedLayout(dot, problem.b.format), bool(problem.source.group)
+        )
         if not scales:
             kept = panels.element_format(b.values)
             readers = Reader.plain(I7 if a.values == I7 else a.result), Reader(kept, kept, b.result)

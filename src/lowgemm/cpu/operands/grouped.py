@@ -1,7 +1,7 @@
-"""The layout of packed weights with a scale and a zero point for each group, at 2, 4 or 8 bits.
+"""The layout of packed weights with a scale and a zero point for each group, at 2 to 8 bits.
 
 A panel holds, for each group in turn: its codes as [step][column][k], then a scale for each
-column, then a zero point for each. Narrow steps share their bytes, the first in the lowest bits.
+column, then a zero point or an offset for each. Narrow steps share their bytes: see `stack_codes`.
 """
 
 from __future__ import annotations
@@ -30,9 +30,11 @@ def dot(bits: int) -> Dot:
     return next(x for each in isa.usable() for x in each.dots if I8 in x.takes and not x.tiled_only)
 
 
-def format_of(bits: int, scale: Format, group: int) -> Format:
+def format_of(bits: int, scale: Format, group: int, has_offsets: bool) -> Format:
     longest = rounded_depth(group) if group > LONG_GROUP else min(rounded_depth(group), LONG_GROUP)
-    return Format(f"uint{bits}", bits, Encoding.UNSIGNED, scales=Scales(scale, longest))
+    return Format(
+        f"uint{bits}", bits, Encoding.UNSIGNED, scales=Scales(scale, longest, has_offsets)
+    )
 
 
 class GroupedLayout(NamedTuple):
@@ -65,9 +67,13 @@ class GroupedLayout(NamedTuple):
     def code_offset(self) -> int:
         return 128 * (self.bits == 8 and self.code_format == I8)
 
+    @property
+    def zero_format(self) -> Format:
+        return self.scales.format if self.scales.has_offsets else U8
+
     def column_bytes(self, group: Size) -> Size:
         """Of one column in one group: its codes, its scale and its zero point."""
-        return group * self.bits // 8 + (self.scales.format.itemsize + 1)
+        return group * self.bits // 8 + (self.scales.format.itemsize + self.zero_format.itemsize)
 
     def shape(self, rows: int, depth: int, group: int) -> tuple[int, int, int]:
         """Of the packed bytes: panels, groups, and the bytes of one group in one panel."""
@@ -88,18 +94,19 @@ class GroupedLayout(NamedTuple):
         return np.concatenate(parts, 2)
 
     def unpack(
-        self, storage: Array, rows: int, depth: int, group: int
+        self, storage: Array, numbers: Array, depth: int, group: int
     ) -> tuple[Array, Array, Array]:
-        storage = storage.reshape(self.shape(rows, depth, group))
-        (panels, groups, _), width = storage.shape, self.columns
-        length = width * group * self.bits // 8
-        scale_bytes, step = width * self.scales.format.itemsize, self.dot.group
-        packed, scale, zero = np.split(storage, [length, length + scale_bytes], 2)
-        steps = packed.reshape(panels, groups, length // (width * step), width, step)
-        steps = unstack_codes(steps, self.bits, axis=2)
-        codes = steps.transpose(0, 3, 1, 2, 4).reshape(panels * width, groups * group)
-        scale, zero = (
-            x.swapaxes(1, 2).reshape(panels * width, groups)[:rows].copy()
-            for x in (scale.view(self.scales.format.dtype), zero)
+        """Those rows, of storage that has its `shape`."""
+        (panels, groups, _), width, step = storage.shape, self.columns, self.dot.group
+        length, (panel, line) = width * group * self.bits // 8, np.divmod(numbers, width)
+        packed, scale, zero = np.split(
+            storage, [length, length + width * self.scales.format.itemsize], 2
         )
-        return codes[:rows, :depth] ^ self.code_offset, scale, zero
+        units = packed.view(f"u{step}").reshape(panels, groups, length // (width * step), width)
+        steps = np.ascontiguousarray(units[panel, :, :, line])[..., None].view(np.uint8)
+        codes = unstack_codes(steps, self.bits, axis=2).reshape(len(numbers), groups * group)
+        return (
+            codes[:, :depth] ^ self.code_offset,
+            scale.view(self.scales.format.dtype)[panel, :, line],
+            zero.view(self.zero_format.dtype)[panel, :, line],
+        )

@@ -36,10 +36,10 @@ def code_of(format: Format, stored: Format | None = None) -> int:
     return code
 
 
-def aligned(nbytes: int, alignment: int = CACHE_LINE) -> Array:
-    raw = np.empty(nbytes + alignment, np.uint8)
+def aligned(nbytes: int, alignment: int = CACHE_LINE, make: Any = np.empty) -> Array:
+    raw = make(nbytes + alignment, np.uint8)
     start = -raw.ctypes.data % alignment
-    return raw[start : start + nbytes]
+    return np.asarray(raw[start : start + nbytes])
 
 
 class Panels(PackedMatrix):
@@ -66,8 +66,11 @@ class Panels(PackedMatrix):
         self._native = bytes(buffer)
 
     @classmethod
-    def of(cls, b: Array, stored: Format | None = None) -> Panels:
-        """By default, for the fastest kernel that takes its values. It has two axes or more."""
+    def of(cls, b: Array, stored: Format | None = None, into: Array | None = None) -> Panels:
+        """By default, for the fastest kernel that takes its values. It has two axes or more.
+
+        `into` is zeroed memory for the data.
+        """
         format, (*batch, depth, columns) = formats.of(b), b.shape
         values = Range(0, 0) if format.is_float else Range.of_values(b)
         factor = format
@@ -76,8 +79,8 @@ class Panels(PackedMatrix):
         whole = storage = Storage.of(stored or panels.element_format(factor))
         if values.magnitude < 16 and not (format.is_float or stored):
             storage = Storage.of(next(filter(values.fits, SUB_BYTE), whole.format))
-        data = _allocate(storage, batch, depth, columns)
-        if stored:  # a layer's bytes are saved and compared, gaps and all
+        data = _allocate(storage, batch, depth, columns) if into is None else into
+        if stored and into is None:  # a layer's bytes are saved and compared, gaps and all
             data[...] = 0
         down, across = b.strides[-2:]
         gathered = Order.GATHER_ACROSS if abs(across) < abs(down) else Order.GATHER_ALONG
@@ -130,14 +133,16 @@ class Panels(PackedMatrix):
     def columns(self, numbers: Any) -> Array:
         """Those columns of one matrix of bytes, as rows."""
         (depth, columns), storage = self.shape, self.storage
-        lines = np.empty((len(numbers), -(-depth // storage.unit)), f"V{storage.dot.group}")
+        lines = np.empty((len(numbers), -(-depth // storage.unit)), f"u{storage.dot.group}")
         for first, run in _runs(storage, self.data, depth, columns):
             panel, line = np.divmod(numbers - first, run.shape[2])
             inside = (panel >= 0) & (panel < len(run))
             lines[inside] = run.view(lines.dtype)[panel[inside], :, line[inside], 0]
         groups = lines.view(np.uint8).reshape(*lines.shape, storage.dot.group)
         groups = _unstack(groups, storage.format, axis=1) if storage.stacked > 1 else groups
-        return np.asarray(groups.reshape(len(numbers), -1)[:, :depth].view(self.dtype))
+        return np.asarray(
+            groups.reshape(len(numbers), math.prod(groups.shape[1:]))[:, :depth].view(self.dtype)
+        )
 
 
 def _allocate(storage: Storage, batch: list[int], depth: int, columns: int) -> Array:

@@ -15,9 +15,9 @@ from lowgemm.cpu.codegen import Function, Ref, Span, Value, shuffles
 from lowgemm.cpu.operands.packing import Destination, Lines, Pack
 from lowgemm.cpu.operands.panels import Size, round_up
 from lowgemm.model.formats import F32, F64, I32
-from lowgemm.model.weights import HADAMARD, LEAST_ROW_RANGE, SAFE_TERM
+from lowgemm.model.weights import HADAMARD, LEAST_GROUP_FACTOR, LEAST_ROW_RANGE, SAFE_TERM
 
-_LANES = 16
+LANES = 16
 _INFINITY = 0x7F800000
 _GREATEST = 2.0**127
 _MIDDLE = 2.0**60  # a row is scaled to lie between this and its inverse, far from float32's ends
@@ -61,6 +61,7 @@ class QuantizeRows(Pack):
 
     rotated: bool  # and centred
     levels: int
+    group: int  # if not 0, a line's codes are followed by a float32 factor for each that many
 
     def scratch_bytes(self, depth: Size) -> Size:
         """Two rows that take turns, and the balance times an extreme row's gain."""
@@ -98,18 +99,33 @@ class QuantizeRows(Pack):
                 with f.loop(0, padded, HADAMARD) as k:
                     floats = conditioned + (last & 1) * row_bytes
                     real = f.load(floats + k * F32.itemsize, F32, HADAMARD)
-                    whole = (real * inverse).nearest_integer() + self.reader.offset
-                    f.store(to + last * stride + k * result.itemsize, whole.to(result))
+                    steps, line = real * inverse, to + last * stride
+                    if self.group:
+                        factors_at = padded * result.itemsize + k // self.group * F32.itemsize
+                        steps = self._stretch_groups(f, steps, line + factors_at)
+                    whole = steps.nearest_integer() + self.reader.offset
+                    f.store(line + k * result.itemsize, whole.to(result))
+
+    def _stretch_groups(self, f: Function, steps: Value, factors: Value) -> Value:
+        """Each group is doubled while it fits the codes, so what was exact stays so."""
+        groups = shuffles.split(steps, self.group)
+        for number, group in enumerate(groups):
+            largest = shuffles.reduce(abs(group).view(I32), Value.max).view(F32)
+            share = (largest * (1 / self.levels)).max(LEAST_GROUP_FACTOR).min(1)
+            exponent = (share.view(I32) + (2**23 - 1)) & _INFINITY  # rounded up to a power of two
+            f.store(factors + number * F32.itemsize, exponent)
+            groups[number] = group * (exponent.like(254 << 23) - exponent).view(F32)
+        return shuffles.concat(groups)
 
     def _choose_gain(
         self, f: Function, x: _Row, balance: Value, mean: Value, gained: Value, terms: Ref
     ) -> None:
         """Measure an extreme row in float64, and store the balance times its gain at `gained`."""
-        largest, shift = (f.variable(f.constant(first, F64, _LANES)) for first in (1e-300, 0))
-        for span in f.spans(x.depth, [], tail=_LANES):
+        largest, shift = (f.variable(f.constant(first, F64, LANES)) for first in (1e-300, 0))
+        for span in f.spans(x.depth, [], tail=LANES):
             values = self._load(f, x, span).to(F64)
             factors, means = (
-                f.load(vector + span.start * F32.itemsize, F32, _LANES).to(F64)
+                f.load(vector + span.start * F32.itemsize, F32, LANES).to(F64)
                 for vector in (balance, mean)
             )
             largest.set(largest.max(abs(values * factors)))
@@ -117,8 +133,8 @@ class QuantizeRows(Pack):
         size = shuffles.reduce(largest.get(), Value.max)
         terms.extreme, terms.gain = 1, size.max(1 / _MIDDLE).min(_MIDDLE) / size
         terms.wide_shift = shuffles.reduce(shift.get(), Value.__add__)
-        with f.loop(0, x.depth.round_up(HADAMARD) * F32.itemsize, _LANES * F32.itemsize) as offset:
-            factors = f.load(balance + offset, F32, _LANES).to(F64) * terms.gain
+        with f.loop(0, x.depth.round_up(HADAMARD) * F32.itemsize, LANES * F32.itemsize) as offset:
+            factors = f.load(balance + offset, F32, LANES).to(F64) * terms.gain
             # Only a factor that meets a zero in the row can pass these bounds.
             f.store(gained + offset, factors.max(-_GREATEST).min(_GREATEST).to(F32))
 
@@ -127,18 +143,18 @@ class QuantizeRows(Pack):
     ) -> Value:
         """Returns the conditioned row's greatest magnitude."""
         # Compared as integers, a NaN is greater than any number.
-        largest, shift = (f.variable(f.constant(0, format, _LANES)) for format in (I32, F32))
-        for span in _blocks(f, x.depth):
+        largest, shift = (f.variable(f.constant(0, format, LANES)) for format in (I32, F32))
+        for span in blocks(f, x.depth):
             offset = span.start * F32.itemsize
             values = self._load(f, x, span)
             block = values * f.load(balance + offset, F32, span.width)
             if self.rotated:
                 products = values * f.load(mean + offset, F32, span.width)
-                shift.set(shift + shuffles.reduce(products, Value.__add__, _LANES))
-                block = _hadamard(f, block, span)
+                shift.set(shift + shuffles.reduce(products, Value.__add__, LANES))
+                block = rotated(f, block, span)
             padding = [block.like(0)] * (HADAMARD // span.width - 1)
             f.store(to + offset, shuffles.concat([block, *padding]))
-            largest.set(largest.max(shuffles.reduce(abs(block).view(I32), Value.max, _LANES)))
+            largest.set(largest.max(shuffles.reduce(abs(block).view(I32), Value.max, LANES)))
         bits = shuffles.reduce(largest.get(), Value.max)
         scale = bits.view(F32).max(LEAST_ROW_RANGE) / self.levels
         terms.scale = (bits < _INFINITY).select(scale, float("nan"))
@@ -146,20 +162,20 @@ class QuantizeRows(Pack):
         return bits.view(F32)
 
 
-def _blocks(f: Function, depth: Value) -> Iterator[Span]:
+def blocks(f: Function, depth: Value) -> Iterator[Span]:
     """A short last block is only as wide as it needs to be."""
     yield from f.spans(depth, [HADAMARD])
     rest = depth % HADAMARD
-    for vectors in f.switch(rest.ceil_div(_LANES).min(3), (1, 2, 3)):
-        yield Span(depth - rest, _LANES << (vectors - 1), rest)
+    for vectors in f.switch(rest.ceil_div(LANES).min(3), (1, 2, 3)):
+        yield Span(depth - rest, LANES << (vectors - 1), rest)
 
 
-def _hadamard(f: Function, block: Value, span: Span) -> Value:
+def rotated(f: Function, block: Value, span: Span) -> Value:
     lanes = range(span.width)
     widest = span.width if span.count is None else min(span.width, HADAMARD // 2)
     for distance in (1 << bit for bit in range(widest.bit_length() - 1)):
         # x0 x1 -> x0 + x1, x0 - x1
-        if distance < _LANES:  # multiplying by 1 or -1 is exact, so fusing changes nothing
+        if distance < LANES:  # multiplying by 1 or -1 is exact, so fusing changes nothing
             signs = f.constant([-1.0 if lane & distance else 1.0 for lane in lanes], F32)
             mixed = block.intrinsic("fmuladd", signs, block.shuffle([x ^ distance for x in lanes]))
         else:

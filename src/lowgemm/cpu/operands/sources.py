@@ -11,6 +11,7 @@ from lowgemm.cpu.operands.packing import Destination, Lines, Order, Pack, PackLi
 from lowgemm.cpu.operands.panels import Size, round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.windows import WindowLines
+from lowgemm.model.formats import F32
 from lowgemm.model.problem import Problem
 from lowgemm.model.weights import HADAMARD
 
@@ -57,7 +58,8 @@ class QuantizedRows(StridedRows):
 
     def packer(self, reader: Reader, order: Order) -> Pack:
         order = order if order is Order.ALONG_LINES else Order.GATHER_ALONG
-        form = self.problem.source.rotated, self.problem.source.levels
+        source = self.problem.source
+        form = source.rotated, source.levels, source.group
         return self._from_lines(
             quantizing.QuantizeRows(self.target, self.dot, reader, order, False, *form)
         )
@@ -67,7 +69,8 @@ class QuantizedRows(StridedRows):
         return quantizing.TERMS_BYTES
 
     def line_length(self, depth: int) -> int:
-        return round_up(depth, HADAMARD)
+        padded, group = round_up(depth, HADAMARD), self.problem.source.group
+        return padded + (group and padded // group * F32.itemsize)
 
 
 class WindowRows(StridedRows):
