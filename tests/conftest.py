@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import pytest
@@ -15,3 +16,17 @@ def default_threads():
 
     yield
     lg.set_num_threads(0)
+
+
+@pytest.fixture
+def inference():
+    """Seeded, with no gradients, and deaf to what torch and transformers say of themselves."""
+    import torch
+
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    with torch.no_grad(), warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning, UserWarning):
+            warnings.simplefilter("ignore", category)
+        yield
+    torch.set_num_threads(threads)

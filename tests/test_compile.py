@@ -9,56 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import originals
 import pytest
 from support import posix_only, python
+from zoo import MODELS, assert_near, built, inputs_for, tokens
 
 from lowgemm.cpu.codegen import compiler
 
 torch = originals.module("torch")
 nn, lt = torch.nn, originals.module("lowgemm.torch")
 
-# torch.compile and transformers warn of their own deprecations.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"
-)
-SMALL = {
-    "hidden_size": 64,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 128,
-}
-TEXT = SMALL | {"vocab_size": 100}
-WHISPER = {
-    f"{side}_{name}": x
-    for side in ("encoder", "decoder")
-    for name, x in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 128))
-}
-MODELS = {
-    "Bert": TEXT,
-    "MPNet": TEXT,
-    "Roberta": TEXT,
-    "T5": {
-        "d_model": 64,
-        "d_kv": 32,
-        "d_ff": 128,
-        "num_layers": 1,
-        "num_heads": 2,
-        "vocab_size": 100,
-    },
-    "GPT2": {"n_embd": 64, "n_layer": 1, "n_head": 2, "vocab_size": 100},
-    "Llama": TEXT | {"num_key_value_heads": 1},
-    "ViT": SMALL | {"image_size": 32, "patch_size": 8},
-    "Dinov2": SMALL | {"image_size": 32, "patch_size": 8},
-    "ResNet": {"hidden_sizes": [64, 128], "depths": [1, 1]},
-    "Whisper": WHISPER | {"d_model": 64, "max_source_positions": 20},
-}
-
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    with torch.no_grad():
-        yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 def pair(model, **options):
@@ -66,38 +24,11 @@ def pair(model, **options):
     return copy.deepcopy(lt.quantize(model.eval(), **options)), lt.compile(model)
 
 
-def built(name, head="Model"):
-    transformers = originals.module("transformers")
-    return getattr(transformers, name + head)(
-        getattr(transformers, f"{name}Config")(**MODELS[name])
-    )
-
-
-def tokens(rows, length):
-    ids = torch.randint(5, 90, (rows, length))
-    return {
-        "input_ids": ids,
-        "attention_mask": (torch.arange(length) >= torch.arange(rows)[:, None]).long(),
-    }
-
-
-def assert_near(actual, expected, error=0.02):
-    """A last bit can move a rounding, so a quantized model is not the same to the bit."""
-    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    assert (actual - expected).abs().max() <= error * expected.abs().max()
-
-
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.thorough
 def test_no_product_norm_or_activation_is_left_to_torch(name):
     eager, compiled = pair(built(name))
-    inputs = {
-        "input_ids": tokens(3, 9),
-        "pixel_values": {"pixel_values": torch.randn(2, 3, 32, 32)},
-        "input_features": {"input_features": torch.randn(2, 80, 40)},
-    }[eager.main_input_name]
-    if eager.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = torch.randint(5, 90, (len(inputs[eager.main_input_name]), 4))
+    inputs = inputs_for(eager)
     assert_near(compiled(**inputs)[0], eager(**inputs)[0])
     assert set(lt.explain(compiled, **inputs).fallbacks) <= {"cumsum", "log"}
 

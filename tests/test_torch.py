@@ -223,7 +223,11 @@ def test_hugging_face_models_with_a_tied_head(kind):
         )
     embedding, expected = model.get_input_embeddings().weight.clone(), model(ids, **inputs).logits
     small = lgt.quantize(copy.deepcopy(model), bits=4)
-    assert {row.name for row in lgt.report(small) if row.bits == 8} == {"lm_head"}
+    assert {row.name for row in lgt.report(small) if row.bits == 8} - {"lm_head"} <= {
+        name for name, x in small.named_modules() if isinstance(x, nn.Embedding)
+    }
+    assert small.lm_head.layer is small.get_input_embeddings().layer
+    assert small.lm_head.layer.bits == 8
     lgt.quantize(model)
     assert not [x for x in model.modules() if type(x).__name__ in ("Linear", "Conv1D")]
     assert torch.equal(model.get_input_embeddings().weight, embedding)
@@ -284,8 +288,8 @@ def test_from_pretrained_never_gives_random_weights(tmp_path):
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.splitlines() == ["True False"] * 4
-    with pytest.raises(RuntimeError, match="mismatched"):
-        type(model).from_pretrained(tmp_path / "wrapped")
+    with pytest.raises(RuntimeError, match="mismatched"):  # its config does not name lowgemm
+        type(model).from_pretrained(tmp_path / "only cls")
 
 
 def test_tying_weights_quantizes_the_embedding_again():

@@ -67,6 +67,10 @@ def _mean_and_balance(weight: FloatWeight, norms: Array) -> tuple[Array, Array, 
     return mean, centred, np.where(centred, left, norms), np.sqrt(option / option.min())
 
 
+def row_norms(weight: Any) -> Array:
+    return np.asarray(np.sqrt(FloatWeight([float_matrix(weight)]).row_sums()))
+
+
 def float_matrix(weight: Any) -> Array:
     """In its own type, if that is a float. It is copied only where it has gaps."""
     host = devices.to_host(weight)

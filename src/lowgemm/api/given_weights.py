@@ -6,6 +6,7 @@ They cannot be rotated, so outliers are kept harmless by a scale for each group 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from lowgemm.model.formats import E2M1, Array
 from lowgemm.model.quantized import Quantized, float32_range
 from lowgemm.model.weights import INPUT_GROUPS, Weights, group_unit, zero_steps
 
+ARRAYS = ("codes", "scale", "zero", "offset")
 _LONGEST_CUT = 256  # a group beyond it was chosen for speed or for size
 
 
@@ -28,6 +30,10 @@ class Groups(NamedTuple):
     scale: Array  # (out, groups)
     zero: Array | None = None  # likewise
     offset: Array | None = None
+
+    def changed(self, change: Callable[[Array], Array]) -> Groups:
+        arrays = {name: getattr(self, name) for name in ARRAYS}
+        return self._replace(**{name: x if x is None else change(x) for name, x in arrays.items()})  # type: ignore[arg-type]
 
 
 def from_groups(given: Groups, condition: bool = True) -> Weights:

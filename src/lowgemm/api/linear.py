@@ -151,6 +151,9 @@ class Linear(Layer):
     @standard_floats()
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Linear:
         """A layer with the same quantized weight, and this bias and activation."""
+        offsets = checked_finish(self.out_features, bias, activation)["bias"]
+        if activation == self.activation and np.array_equal(offsets, self.bias):
+            return self
         return self.of(with_finish(self._memory.weights(), bias, activation))
 
     @standard_floats()

@@ -16,13 +16,12 @@ from lowgemm.cpu.codegen import CACHE_LINE
 from lowgemm.cpu.program.assembler import Assembler, Path, field, number_of
 from lowgemm.graph.lowering import Lowering, lower
 from lowgemm.graph.passes import arena
-from lowgemm.graph.steps import Graph, Map, Product, Step
+from lowgemm.graph.steps import BLOCK_ROWS, BLOCK_START, Graph, Map, Product, Step
 from lowgemm.graph.views import COUNTING, Buffer, View
 from lowgemm.model.symbolic import Size, choose, less, maximum, minimum, symbol
 
 _ROW_UNIT = 12  # whole tiles on most CPUs
 _LEAST_ROWS, _MOST_ROWS = 96, 384  # of a chain's block; fewer would not pay for reading the weights
-_START, _ROWS = symbol("block start"), symbol("block rows")
 
 
 def _aligned(nbytes: Size) -> Size:
@@ -69,10 +68,12 @@ class Program:
         weights = step.b if isinstance(step, Product) else None
         part = step.changed(
             lambda x: (
-                x if x == weights else x.narrow(0, 0 if x.buffer in self._local else _START, _ROWS)
+                x
+                if x == weights
+                else x.narrow(0, 0 if x.buffer in self._local else BLOCK_START, BLOCK_ROWS)
             )
         )
-        return replace(part, shape=(_ROWS, *part.shape[1:])) if isinstance(part, Map) else part
+        return replace(part, shape=(BLOCK_ROWS, *part.shape[1:])) if isinstance(part, Map) else part
 
     def _describe_results(self) -> None:
         for number, x in enumerate(self.graph.results):
@@ -140,9 +141,15 @@ class Program:
 
     def _chain(self, numbers: list[int], block: Size) -> None:
         code, rows = self._code, self.graph.steps[numbers[0]].writes[0].shape[0]
-        with code.shared((rows + block - 1) // block):
-            code.define(_START, field("task") * block)
-            code.define(_ROWS, minimum(block, rows - _START))
+        tasks, start = (rows + block - 1) // block, field("task") * block
+        stop = minimum(start + block, rows)
+        if cuts := self.graph.cuts:
+            places = ((field("task") + i) * cuts.format.itemsize for i in range(2))
+            start, stop = (symbol("word", self._address(cuts), x) for x in places)
+            tasks = cuts.shape[0] - 1
+        with code.shared(tasks):
+            code.define(BLOCK_START, start)
+            code.define(BLOCK_ROWS, stop - start)
             for number in numbers:
                 self._run(number, field("task"))
 

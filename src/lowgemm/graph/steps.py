@@ -15,8 +15,10 @@ from lowgemm.model.epilogue import STRIDED, Source
 from lowgemm.model.formats import Format
 from lowgemm.model.formulas import ACCESSES
 from lowgemm.model.ranges import Range
-from lowgemm.model.symbolic import Size
+from lowgemm.model.symbolic import Size, symbol
 from lowgemm.model.windows import Convolution
+
+BLOCK_START, BLOCK_ROWS = symbol("block start"), symbol("block rows")  # within a chain
 
 Change = Callable[[View], View]
 
@@ -193,6 +195,7 @@ class Graph:
     checks: list[tuple[Size, Size]] = field(default_factory=list)  # it runs only if each is equal
     zeroed: set[Buffer] = field(default_factory=set)  # the results that are to start as zeros
     int8_from: int | None = None  # the number of queries and keys from which attention is in int8
+    cuts: View | None = None  # an input with the int64 rows where chains' blocks start, and end
 
     def add(self, step: Step) -> None:
         self.steps.append(step)

@@ -12,7 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from lowgemm.torch import generating
-from lowgemm.torch.convert import converted
+from lowgemm.torch.choosing import as_list
+from lowgemm.torch.convert import Options, converted
+from lowgemm.torch.module import QuantizedLayer
+from lowgemm.torch.stored import is_declared
 from lowgemm.torch.wrapper import Wrapper
 
 _MOST_GRAPHS = 32  # for one module: Dynamo makes one for each pattern of sizes that are 1
@@ -24,18 +27,21 @@ def compile(
     bits: int = 8,
     group: int | None = None,
     skip: Iterable[str | nn.Module] | str = (),
+    embeddings: bool | None = None,
 ) -> nn.Module:
     """Quantize the model in place, make its calls run as native graphs, and return it.
 
     That covers `model(...)`, and for Hugging Face's models `generate` and `encode`. The first call
     of each kind traces the model, which takes seconds; other sizes of batch and length then need no
     more. In evaluation mode, results have no gradient. The arguments are as for `quantize`.
+    A Hugging Face model that is already quantized keeps its layers as they are.
     """
     # torch's fused transformer operators take float weights, which a graph would remake each time.
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     fused = [x.out_proj for x in modules if isinstance(x, nn.MultiheadAttention)]
-    given = [skip] if isinstance(skip, str | nn.Module) else skip
-    model = converted(model, bits, group, [*given, *fused], fuse=True, for_this_cpu=True)
+    options = Options(bits, group, [*as_list(skip), *fused], embeddings, for_this_cpu=True)
+    if not (any(map(is_declared, modules)) and any(isinstance(x, QuantizedLayer) for x in modules)):
+        model = converted(model, options)
     for layer in (x for x in modules if isinstance(x, nn.TransformerEncoderLayer)):
         layer.activation_relu_or_gelu = 0  # which turns its fused operator off
     for module in _entry_points(model):
@@ -55,6 +61,8 @@ def _entry_points(model: nn.Module) -> Iterator[nn.Module]:
     if hasattr(model, "encode") and hasattr(model, "tokenizer"):
         inner = [x for x in model.modules() if hasattr(x, "main_input_name")]
         model = inner[0] if inner else model
+    if hasattr(model, "get_base_model"):  # PEFT's wrapper, whose `generate` goes straight to that
+        model = model.get_base_model()  # type: ignore[operator]
     yield model
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(
         model, "get_encoder"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lowgemm.api.conv_layer import Conv2d
-from lowgemm.model.filter_weights import MAX_TAPS
+from lowgemm.model.filter_weights import MAX_TAPS, FilterForm
 from lowgemm.torch import operators
-from lowgemm.torch.module import QuantizedLayer
+from lowgemm.torch.module import Pending, QuantizedLayer, autocast, needs_operator
 
 _COPIED = (
     "in_channels",
@@ -34,21 +34,18 @@ def pays(conv: nn.Conv1d | nn.Conv2d) -> bool:
     return is_plain and fits and conv.weight.numel() >= _LEAST_PRODUCTS * values
 
 
-def layer_for(conv: Any, weight: Tensor, bias: Any, bits: int) -> Conv2d:
+def layer_for(conv: Any, weight: Tensor, bias: Any, bits: int) -> Any:
     """With the steps of that module. One of one dimension takes images of one row."""
+    bits = 7 if bits == 7 else 8
     rows = 2 - len(conv.stride)
     padding = conv.padding if isinstance(conv.padding, str) else (0,) * rows + tuple(conv.padding)
     stride, dilation = ((1,) * rows + tuple(x) for x in (conv.stride, conv.dilation))
     filters = (weight.unsqueeze(2) if rows else weight).permute(0, 2, 3, 1)
-    return Conv2d(
-        filters,
-        bias,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=conv.groups,
-        bits=bits,
-    )
+    steps = {"stride": stride, "dilation": dilation, "padding": padding, "groups": conv.groups}
+    if weight.is_meta:
+        form = FilterForm.checked(tuple(filters.shape), *steps.values(), bits, None)
+        return Pending(conv.out_channels, conv.in_channels, bits, None, form=form)
+    return Conv2d(filters, bias, **steps, bits=bits)
 
 
 class QuantizedConv(QuantizedLayer):
@@ -59,25 +56,24 @@ class QuantizedConv(QuantizedLayer):
 
     __module__ = "lowgemm.torch"
     layer: Conv2d
+    layer_type, loads_floats = Conv2d, True
     kernel_size: tuple[int, ...]
     out_channels: int
 
-    def __init__(self, conv: nn.Conv1d | nn.Conv2d, bits: int = 8) -> None:
-        super().__init__(
-            layer_for(conv, conv.weight, conv.bias, bits), conv.weight.dtype, conv.bias is not None
-        )
-        vars(self).update({name: getattr(conv, name) for name in _COPIED}, bits=bits)
+    def __init__(self, conv: nn.Conv1d | nn.Conv2d, layer: Any) -> None:
+        super().__init__(layer, conv.weight.dtype, conv.bias is not None)
+        vars(self).update({name: getattr(conv, name) for name in _COPIED})
 
     def _hold(self, layer: Conv2d) -> None:
         super()._hold(layer)
         vars(self)["_numbers"] = tuple(layer.form.numbers())
 
     def shape_of(self, part: str) -> tuple[int, ...]:
-        return (self.out_channels, self.layer.shape[3], *self.kernel_size)[
+        return (self.out_channels, self.layer.form.shape[3], *self.kernel_size)[
             : None if part == "weight" else 1
         ]
 
-    def _run(self, x: Tensor, as_operator: bool) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         axes = len(self.kernel_size)
         if x.ndim not in (axes + 1, axes + 2):
             raise ValueError(
@@ -92,30 +88,20 @@ class QuantizedConv(QuantizedLayer):
         )
         images = images.unsqueeze(2) if axes == 1 else images
         result: Tensor
-        if as_operator:
+        if needs_operator(x):
             result = operators.conv2d(images, self._memory, self._numbers, in_planes, self.fuse)
         else:
             result = operators.convolved(self.layer, images, in_planes)
         result = result.squeeze(2) if axes == 1 else result
-        return result if x.ndim == axes + 2 else result.squeeze(0)
+        return autocast(result if x.ndim == axes + 2 else result.squeeze(0))
 
-    def _quantized(self, weight: Tensor) -> Conv2d:
-        return layer_for(self, weight, self.layer.bias, vars(self)["bits"])
+    def _quantized(self, weight: Tensor) -> Any:
+        return layer_for(self, weight, self.layer.bias, self.layer.bits)
 
     def _errors(self, weight: Tensor) -> Tensor:
         """Those of the weights alone, as an input's depend on its whole image."""
-        ours = operators.floats_of(self.layer, "weight", weight).flatten(1)
-        return torch.linalg.vector_norm(ours - weight.flatten(1), dim=1).double()  # type: ignore[no-any-return]
-
-    def _is_whole(self, stored: dict[str, Any]) -> bool:
-        return "format" in stored or stored.keys() >= {"weight", *["bias"] * self.has_bias}
+        ours = operators.floats_of(self.layer, "weight", weight.float()).flatten(1)
+        return torch.linalg.vector_norm(ours - weight.flatten(1), dim=1)  # type: ignore[no-any-return]
 
     def _fits(self, layer: Conv2d) -> bool:
         return layer.form[:5] == self.layer.form[:5]
-
-    def _load(self, stored: dict[str, Any]) -> None:
-        if "format" in stored or not all(x.is_floating_point() for x in stored.values()):
-            return super()._load(stored)
-        for name in stored.keys() & {"weight", "bias"}:
-            setattr(self, name, stored[name])
-        return None

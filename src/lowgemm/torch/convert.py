@@ -1,70 +1,38 @@
-"""Replacing a model's layers, and reporting what that did to each."""
+"""Replacing a model's layers."""
 
 from __future__ import annotations
 
-import fnmatch
+import functools
 import math
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-from tqdm import tqdm
+from torch import Tensor, nn
 
 from lowgemm.api.conditioning import check_bits
-from lowgemm.api.linear import Linear
-from lowgemm.torch import conv
+from lowgemm.api.linear import Linear, gains_from_small_pairs
+from lowgemm.torch import choosing, conv, experts, stored
+from lowgemm.torch.choosing import Skip, Unit, is_transposed
+from lowgemm.torch.embedding import QuantizedEmbedding
 from lowgemm.torch.linear import QuantizedLinear
-from lowgemm.torch.module import QuantizedLayer
-
-_HEAD_NAMES = ("lm_head", "head", "classifier", "score")
-# Neighbours with such names usually take one input, except for the queries of a cross-attention.
-# A wrong guess costs a little accuracy, and a graph merges only those that do.
-_SHARING = (r"([qkv]|query|key|value)(_proj|_lin)?", r"(gate|up)_proj|wi_[01]|w[13]")
-_CROSS_QUERY = r"(?i).*(cross|encoder_attn|encdec).*\.q\w*"
-_QUIET_SECONDS = 2  # before a progress bar appears
+from lowgemm.torch.module import Pending, QuantizedLayer
+from lowgemm.torch.releasing import give_back_memory, leave_mapped_files
+from lowgemm.torch.workers import Workers
 
 
-class LayerReport(NamedTuple):
-    name: str
-    shape: tuple[int, int]  # (out, in)
+class Options(NamedTuple):
     bits: int
-    activation: str | None  # that the layer itself applies
-    error: float  # relative to the float layer without its bias, on standard normal rows
-    nbytes: int
-    worst_error: float  # of any one output, relative to that output
+    group: int | None
+    skip: Skip
+    embeddings: bool | None
+    fuse: bool = True
+    for_this_cpu: bool = False  # as in `Linear.sharing_input`. It spares the output head
 
-
-class Report(tuple[LayerReport, ...]):
-    """A row for each quantized layer. It prints as a table."""
-
-    def __str__(self) -> str:
-        width = max((len(row.name) for row in self), default=0) + 2
-        lines = [f"{'layer':{width}}{'out x in':>14}  bits   error  worst output  of float32"]
-        for row in self:
-            rows, depth = row.shape
-            share = row.nbytes / max(4 * rows * depth, 1)
-            figures = f"{row.bits:4}  {row.error:6.2%}  {row.worst_error:12.2%}  {share:10.1%}"
-            lines.append(f"{row.name:{width}}{f'{rows} x {depth}':>14}  {figures}")
-        return "\n".join(lines)
-
-
-def report(model: nn.Module) -> Report:
-    """The errors that `quantize` measured for each layer, and each one's size."""
-    return Report(
-        LayerReport(
-            name,
-            (x.shape_of("weight")[0], math.prod(x.shape_of("weight")[1:])),
-            x.layer.bits,
-            x.layer.activation,
-            x.error,
-            x.layer.nbytes,
-            x.worst_error,
-        )
-        for name, x in model.named_modules()
-        if isinstance(x, QuantizedLayer)
-    )
+    def units(self, model: nn.Module) -> list[Unit]:
+        """Conditioning layers as one costs too much accuracy under 7 bits."""
+        is_small = check_bits(self.bits, self.group) < 7
+        embeddings = is_small if self.embeddings is None else self.embeddings
+        return choosing.units(model, self.skip, embeddings, self.fuse and not is_small)
 
 
 def quantize(
@@ -73,68 +41,59 @@ def quantize(
     bits: int = 8,
     group: int | None = None,
     skip: Iterable[str | nn.Module] | str = (),
+    embeddings: bool | None = None,
     fuse: bool = True,
 ) -> nn.Module:
-    """Replace the model's linear layers and convolutions in place, and return it.
+    """Replace the model's linear layers, experts and convolutions in place, and return it.
 
-    A convolution is left in float where that is as fast, as a depthwise one is.
+    A convolution is left in float where that is as fast, as a depthwise one is. A model on the meta
+    device gets empty layers, for `load_state_dict(state, assign=True)` to fill.
 
     If anything fails, the model is left as it was. A model that is itself one such layer cannot be
     changed in place, so its replacement is returned.
 
     Args:
-        bits: 8; 7, which is faster for many rows; or 4, which is lossy. The output head stays
-            at 8, and at 4 so do convolutions.
+        bits: 8; 7, which is faster for many rows; or 6, 5 or 4, which are smaller and lossy. The
+            output head and embeddings stay at 8, and under 7 so do convolutions.
         group: As for `lowgemm.Linear`.
         skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
             their names, or glob patterns.
+        embeddings: Whether to quantize the table of tokens too, which a tied head then shares. By
+            default, under 7 bits.
         fuse: Whether a compiled graph may fuse a layer with its neighbours. Eager models are
             never rewritten.
     """
-    return converted(model, bits, group, skip, fuse, for_this_cpu=False)
+    return converted(model, Options(bits, group, skip, embeddings, bool(fuse)))
 
 
-def converted(
-    model: nn.Module,
-    bits: int,
-    group: int | None,
-    skip: Iterable[str | nn.Module] | str,
-    fuse: bool,
-    for_this_cpu: bool,
-) -> nn.Module:
-    """`for_this_cpu` is as in `Linear.sharing_input`. It spares the output head."""
+def converted(model: nn.Module, options: Options) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    check_bits(bits, group)
-    places = list(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(places, [skip] if isinstance(skip, str | nn.Module) else skip)
-    names: dict[Any, list[str]] = {}  # the paths of each layer to convert
-    for name, module in places:
-        if _is_convertible(module) and module not in skipped:
-            names.setdefault(module, []).append(name)
+    model = _with_new_layers(model, options)
+    for part in model.modules():
+        if hasattr(part, "save_pretrained") and hasattr(part, "_tied_weights_keys"):
+            if any(isinstance(x, QuantizedLayer) for x in part.modules()):
+                stored.declare(part, {"bits": options.bits, "group": options.group})
+                leave_mapped_files(part)
+    give_back_memory()
+    return model
 
-    replacements: dict[str, QuantizedLayer] = {}
-    heads, total = _heads(model, names), sum(module.weight.numel() for module in names)
-    with tqdm(
-        total=total,
-        unit=" weights",
-        unit_scale=True,
-        delay=_QUIET_SECONDS,
-        leave=False,
-        disable=None,
-    ) as bar:
-        for modules in _together(names, fuse and bits != 4):
-            options = (8, None) if bits < 8 and modules[0] in heads else (bits, group)
-            try:
-                new = _replacements(modules, *options, for_this_cpu and modules[0] not in heads)
-            except (ValueError, TypeError) as error:
-                where = " or ".join(repr(names[x][0]) for x in modules)
-                raise type(error)(f"in layer {where}, {error}") from error
-            for module, replacement in zip(modules, new, strict=True):
-                replacement.fuse = bool(fuse)
-                replacement.to(module.weight.device).train(module.training)
-                replacements |= dict.fromkeys(names[module], replacement)
-                bar.update(module.weight.numel())
+
+def _with_new_layers(model: nn.Module, options: Options) -> nn.Module:
+    """Nothing refers to the float layers when it returns."""
+    units = sorted(options.units(model), key=size_of, reverse=True)  # so that threads end together
+    with Workers("quantizing", sum(map(size_of, units))) as workers:
+        for unit in units:
+            workers.start(Conversion(unit, options), size_of(unit))
+        return replaced(model, {path: x for new in workers.results() for path, x in new.items()})
+
+
+def size_of(unit: Unit) -> int:
+    weights = {getattr(x, name) for x in unit.modules for name in choosing.weights_of(x)}
+    return sum(x.numel() for x in weights)
+
+
+def replaced(model: nn.Module, replacements: Mapping[str, nn.Module]) -> nn.Module:
     for path, replacement in replacements.items():
         if not path:
             return replacement
@@ -143,84 +102,105 @@ def converted(
     return model
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
-
-
-def _is_convertible(module: nn.Module) -> bool:
-    """A subclass with its own `forward`, or a layer with hooks, does more than we could."""
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        return False
-    if type(module) in (nn.Conv1d, nn.Conv2d):
-        return conv.pays(module)  # type: ignore[arg-type]
-    return _is_conv1d(module) or (
-        isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
-    )
-
-
-def _together(names: dict[Any, list[str]], fuse: bool) -> list[list[Any]]:
-    """The layers, in sets that are conditioned as one. That costs too much accuracy at 4 bits."""
-    sets: dict[Any, list[Any]] = {}
-    for module, (path, *_) in names.items():
-        parent, _, name = path.rpartition(".")
-        kind = next((x for x in _SHARING if re.fullmatch(x, name)), None)
-        shares = (
-            fuse and kind and isinstance(module, nn.Linear) and not re.fullmatch(_CROSS_QUERY, path)
-        )
-        sets.setdefault((parent, kind, module.in_features) if shares else module, []).append(module)
-    return list(sets.values())
-
-
-def _skipped(
-    places: list[tuple[str, nn.Module]], skip: Iterable[str | nn.Module]
-) -> set[nn.Module]:
-    skipped: set[nn.Module] = set()
-    for wanted in skip:
-        patterns = (wanted, f"*.{wanted}") if isinstance(wanted, str) else ()
-        found = [
-            x
-            for name, x in places
-            if x is wanted or any(fnmatch.fnmatchcase(name, p) for p in patterns)
-        ]
-        if not found:
-            raise ValueError(f"skip={wanted!r} matches no module of the model")
-        skipped.update(inner for module in found for inner in module.modules())
-    return skipped
-
-
-def _heads(model: nn.Module, names: dict[nn.Module, list[str]]) -> set[nn.Module]:
-    """Layers that the model calls its output, that are named as one, or that share an embedding."""
-    tied = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
-    declared = getattr(model, "get_output_embeddings", lambda: None)()
-    return {
-        x
-        for x, paths in names.items()
-        if x is declared or id(x.weight) in tied or paths[0] in _HEAD_NAMES
-    }
-
-
-@torch.no_grad()
-def _replacements(
-    modules: list[Any], bits: int, group: int | None, for_this_cpu: bool
-) -> list[QuantizedLayer]:
-    if any(x.weight.is_meta for x in modules):
-        raise ValueError("the weight is on the meta device; load the model's weights first")
-    if modules[0].weight.is_cuda and (bits, group) != (8, None):
-        raise ValueError(f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}")
-    weights = [(x.weight.T if _is_conv1d(x) else x.weight).detach().float().cpu() for x in modules]
-    replacements: list[QuantizedLayer]
-    if weights[0].ndim > 2:
-        replacements = [conv.QuantizedConv(modules[0], 7 if bits == 7 else 8)]
+def module_for(original: Any, layers: list[Any]) -> nn.Module:
+    """What takes its place, with a layer for each of its `weights_of`."""
+    new: nn.Module
+    weight = getattr(original, choosing.weights_of(original)[0])
+    if experts.stacks_of(original):
+        new = experts.QuantizedExperts(original, layers)
+    elif isinstance(original, nn.Embedding):
+        new = QuantizedEmbedding(layers[0], original)
+    elif weight.ndim > 2:
+        new = conv.QuantizedConv(original, layers[0])
     else:
-        layers = Linear.sharing_input(
-            weights, [x.bias for x in modules], bits=bits, group=group, for_this_cpu=for_this_cpu
+        has_bias, transposed = original.bias is not None, is_transposed(original)
+        new = QuantizedLinear(
+            layers[0], dtype=weight.dtype, has_bias=has_bias, transposed=transposed
         )
-        replacements = [
-            QuantizedLinear(
-                layer, dtype=x.weight.dtype, has_bias=x.bias is not None, transposed=_is_conv1d(x)
-            )
-            for layer, x in zip(layers, modules, strict=True)
+    return (new if weight.is_meta else new.to(weight.device)).train(original.training)
+
+
+def empty_like(module: nn.Module) -> nn.Module:
+    """What takes its place, with layers that are yet to be loaded."""
+    weights = [_matrix(module, name).to("meta") for name in choosing.weights_of(module)]
+    return module_for(module, [_pending(module, x, 8, None) for x in weights])
+
+
+def _pending(module: nn.Module, weight: Tensor, bits: int, group: int | None) -> Any:
+    if isinstance(module, nn.Conv1d | nn.Conv2d):
+        return conv.layer_for(module, weight, None, bits)
+    return Pending(weight.shape[-2], weight.shape[-1], bits, group, math.prod(weight.shape[:-2]))
+
+
+def _matrix(module: Any, name: str) -> Tensor:
+    """With its outputs first."""
+    if name != "weight":
+        return experts.matrices_of(module, name)
+    weight: Tensor = module.weight.detach()
+    return weight.T if is_transposed(module) else weight
+
+
+class Conversion:
+    """A call makes a unit's new modules, by path. It holds the weights, so the model need not."""
+
+    def __init__(self, unit: Unit, options: Options) -> None:
+        self._unit, self._options = unit, options
+        if unit.is_end:
+            sizes = (8, None) if options.bits < 8 else options[:2]
+            self._options = Options(*sizes, (), None, options.fuse)
+        self._weights = [
+            [_matrix(x, name) for name in choosing.weights_of(x)] for x in unit.modules
         ]
-    for replacement, weight in zip(replacements, weights, strict=True):
-        replacement.measure(weight)
-    return replacements
+
+    def __call__(self) -> dict[str, nn.Module]:
+        (modules, paths, _), weights, self._weights = self._unit, self._weights, []
+        try:
+            layers = self._layers(weights)
+        except (ValueError, TypeError) as error:
+            where = " or ".join(repr(x[0]) for x in paths)
+            raise type(error)(f"in layer {where}, {error}") from error
+        new = [module_for(*x) for x in zip(modules, layers, strict=True)]
+        holders = [x for each in new for x in each.modules() if isinstance(x, QuantizedLayer)]
+        measured: dict[int, QuantizedLayer] = {}
+        # A head measures a shared layer much faster than an embedding does.
+        pairs = zip(holders, (x for own in weights for x in own), strict=True)
+        for holder, weight in sorted(pairs, key=lambda x: isinstance(x[0], nn.Embedding)):
+            holder.fuse, holder.is_tied = self._options.fuse, self._has_embedding
+            if (first := measured.setdefault(id(holder.layer), holder)) is not holder:
+                holder.error, holder.worst_error = first.error, first.worst_error
+            elif not weight.is_meta:
+                holder.measure(
+                    weight.flatten(0, 1) if isinstance(holder, experts.QuantizedStack) else weight
+                )
+        return {path: x for x, own in zip(new, paths, strict=True) for path in own}
+
+    @functools.cached_property
+    def _has_embedding(self) -> bool:
+        return any(isinstance(x, nn.Embedding) for x in self._unit.modules)
+
+    def _layers(self, weights: list[list[Tensor]]) -> list[list[Any]]:
+        modules, first = self._unit.modules, weights[0][0]
+        bits, group, _, _, _, for_this_cpu = self._options
+        if first.is_cuda and (bits, group) != (8, None):
+            raise ValueError(
+                f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}"
+            )
+        if first.is_meta:
+            pairs = zip(modules, weights, strict=True)
+            return [[_pending(module, x, bits, group) for x in own] for module, own in pairs]
+        if experts.stacks_of(modules[0]):
+            small_pairs = for_this_cpu and gains_from_small_pairs(bits, group)
+            return [[experts.layer_for(x, bits, group, small_pairs) for x in weights[0]]]
+        biases = [getattr(x, "bias", None) for x in modules]
+        if first.ndim > 2:
+            return [[conv.layer_for(modules[0], first, biases[0], bits)]]
+        if self._has_embedding:  # which takes no notice of a head's bias
+            shared = Linear(first, next((x for x in biases if x is not None), None), group=group)
+            return [
+                [shared if isinstance(x, nn.Embedding) else shared.with_finish(bias, None)]
+                for x, bias in zip(modules, biases, strict=True)
+            ]
+        layers = Linear.sharing_input(
+            [x for [x] in weights], biases, bits=bits, group=group, for_this_cpu=for_this_cpu
+        )
+        return [[x] for x in layers]

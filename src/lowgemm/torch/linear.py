@@ -2,30 +2,64 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lowgemm.api.adapters import run as run_product
 from lowgemm.api.linear import Linear
+from lowgemm.model.call import Context
+from lowgemm.model.formats import Array
 from lowgemm.torch import operators
-from lowgemm.torch.module import QuantizedLayer
+from lowgemm.torch.module import QuantizedLayer, autocast, needs_operator
 from lowgemm.torch.threads import context_for
 
 _PROBE_ROWS = 32  # an output's error is then measured to about an eighth of itself
 
 
-class QuantizedLinear(QuantizedLayer):
+@functools.lru_cache(maxsize=4)
+def _probe(depth: int) -> Array:
+    return np.random.default_rng(0).standard_normal((_PROBE_ROWS, depth), np.float32)
+
+
+def probe_errors(weight: Tensor, run: Callable[[Array, Context], Array]) -> Tensor:
+    """Each output's root mean square error. On one thread, as layers are made side by side."""
+    probe, context = _probe(weight.shape[1]), context_for(1)
+    exact = run_product(context, probe, weight.T, None, 0, 0, None, None)
+    errors = run(probe, context) - np.asarray(exact)
+    return torch.from_numpy(
+        np.sqrt(np.einsum("ij,ij->j", errors, errors, dtype="f8") / _PROBE_ROWS)
+    )
+
+
+class HoldsLinear(QuantizedLayer):
+    layer: Linear
+    layer_type = Linear
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return (self.layer.out_features, self.layer.in_features)[: 2 if part == "weight" else 1]
+
+    def _quantized(self, weight: Tensor) -> Linear:
+        old = self.layer
+        return Linear(weight, old.bias, bits=old.bits, group=old.group, activation=old.activation)
+
+
+class QuantizedLinear(HoldsLinear, nn.Linear):  # type: ignore[misc, override]
     """Runs a `lowgemm.Linear`. It has no parameters; its state dict is the layer's.
 
     `weight` and `bias` can be read, or replaced whole; a new weight is quantized as the old was.
+    It counts as an `nn.Linear`, so that libraries of adapters wrap it.
     """
 
     __module__ = "lowgemm.torch"
-    layer: Linear
 
     def __init__(
         self,
-        layer: Linear,
+        layer: Any,
         *,
         dtype: torch.dtype = torch.float32,
         has_bias: bool = True,
@@ -42,20 +76,12 @@ class QuantizedLinear(QuantizedLayer):
     def shape_of(self, part: str) -> tuple[int, ...]:
         return (self.out_features, self.in_features)[: 2 if part == "weight" else 1]
 
-    def _run(self, x: Tensor, as_operator: bool) -> Tensor:
-        result: Tensor
-        if as_operator:
+    def forward(self, x: Tensor) -> Tensor:
+        if needs_operator(x):
             result = operators.linear(x, self._memory, self.out_features, self.fuse)
         else:
             result = self.layer.run(x, context_for(torch.get_num_threads()))
-        return result
-
-    def _quantized(self, weight: Tensor) -> Linear:
-        old = self.layer
-        return Linear(weight, old.bias, bits=old.bits, group=old.group, activation=old.activation)
+        return autocast(result)
 
     def _errors(self, weight: Tensor) -> Tensor:
-        rows = np.random.default_rng(0).standard_normal((_PROBE_ROWS, self.in_features), np.float32)
-        probe = torch.from_numpy(rows)
-        actual: Tensor = self.layer.run(probe, context_for(torch.get_num_threads()), bare=True)
-        return (actual - probe @ weight.T).double().square().mean(0).sqrt()
+        return probe_errors(weight, functools.partial(self.layer.run, bare=True))

@@ -4,34 +4,62 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from lowgemm.api.conditioning import row_norms
 from lowgemm.api.linear import Linear
-from lowgemm.torch import operators
+from lowgemm.torch import operators, stored
 from lowgemm.torch.stand_in import StandIn
-
-# Saved as "weight". Loaders only warn of a missing key, and would leave a float model with random
-# weights. A key of the wrong shape is an error to them all, with or without lowgemm.
-_NOT_A_WEIGHT = b"quantized by lowgemm: call lowgemm.torch.quantize, and then load_state_dict"
 
 # transformers' `tie_weights` looks for parameters and buffers whose names start with "weight" or
 # "bias", and assigns to those. These empty buffers are found, and pass the assignment on.
 _TIE_POINTS = {"weight_tie": "weight", "bias_tie": "bias"}
+_NO_MEMORY = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def _is_recording() -> bool:
     return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
 
 
-def _autocast(result: Tensor) -> Tensor:
+def needs_operator(x: Tensor) -> bool:
+    """A graph that is being recorded, a dispatch mode and autograd see only operators."""
+    is_seen = _is_recording() or is_in_torch_dispatch_mode()
+    return is_seen or (x.requires_grad and torch.is_grad_enabled())
+
+
+def autocast(result: Tensor) -> Tensor:
+    if not torch._C._is_any_autocast_enabled():  # far quicker than asking about a device
+        return result
     device = result.device.type
     applies = torch.is_autocast_enabled(device) and result.dtype != torch.float64
     return result.to(torch.get_autocast_dtype(device)) if applies else result
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Stands for a layer of a model that was quantized on the meta device, until one is loaded."""
+
+    out_features: int
+    in_features: int
+    bits: int
+    group: int | None
+    count: int = 1  # of experts
+    form: Any = None  # of a convolution
+    activation = bias = None
+    nbytes = 0
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError("the layer has no weights yet; call load_state_dict(state, assign=True)")
+
+    run = rows = dequantize = with_finish = _refuse
+
+    def __repr__(self) -> str:
+        return f"Pending({self.form or f'{self.in_features} -> {self.out_features}'}, not loaded)"
 
 
 class QuantizedLayer(nn.Module, abc.ABC):
@@ -41,19 +69,24 @@ class QuantizedLayer(nn.Module, abc.ABC):
     """
 
     layer: Any
+    layer_type: ClassVar[Any]
     has_bias: bool
     _like: Tensor
     # The layer's own bytes, for recorded graphs. As a buffer, `.to()` and `.type()` would alter it.
     _memory: Tensor
     transposed = False
+    adds_bias = True  # whether it applies that of its layer
     fuse = True  # whether a compiled graph may fuse it with its neighbours
     error = worst_error = math.nan  # see `measure`
+    is_tied = False  # whether it may hold the layer of an embedding, which is then stored once
+    loads_floats = False  # whether a float layer's state is quantized, and not refused
+    _is_hf_initialized = True  # so that transformers does not fill it with random numbers
 
     def __init__(self, layer: Any, dtype: torch.dtype, has_bias: bool) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not that of the float layer that a subclass counts as
         self.layer, self.has_bias = layer, has_bias
         # Empty, and there to follow the model through `.to()`.
-        self.register_buffer("_like", torch.empty(0, dtype=dtype), persistent=False)
+        self.register_buffer("_like", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
         self._add_tie_points()
 
     def _add_tie_points(self) -> None:
@@ -64,9 +97,6 @@ class QuantizedLayer(nn.Module, abc.ABC):
     def shape_of(self, part: str) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
-    def _run(self, x: Tensor, as_operator: bool) -> Tensor: ...
-
-    @abc.abstractmethod
     def _quantized(self, weight: Tensor) -> Any:
         """A layer like this one's, with that weight."""
 
@@ -74,23 +104,17 @@ class QuantizedLayer(nn.Module, abc.ABC):
     def _errors(self, weight: Tensor) -> Tensor:
         """The root mean square of each output's error, with no bias, on standard normal inputs."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        # A dispatch mode, such as that of `make_fx`, sees only operators.
-        is_seen = _is_recording() or is_in_torch_dispatch_mode()
-        result = self._run(x, is_seen or (x.requires_grad and torch.is_grad_enabled()))
-        if torch._C._is_any_autocast_enabled():  # far quicker than asking about x's device
-            return _autocast(result)
-        return result
-
     def measure(self, weight: Tensor) -> None:
         """Record the errors against a float `weight` with outputs first, on standard normal inputs.
 
         `error` is that of all outputs together, and `worst_error` that of the worst, each relative
         to what the weights would give on average. The bias and the activation are left out.
         """
-        weight = weight.detach().float().cpu()
-        errors, rows = self._errors(weight), weight.flatten(1)
-        sizes = torch.from_numpy(np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)))
+        weight = weight.detach().cpu()
+        errors, sizes = (
+            self._errors(weight).double(),
+            torch.from_numpy(row_norms(weight.flatten(1))),
+        )
         self.error = float((errors.norm() / sizes.norm()).nan_to_num())
         self.worst_error = float((errors / sizes).nan_to_num().numpy().max(initial=0))
 
@@ -134,7 +158,8 @@ class QuantizedLayer(nn.Module, abc.ABC):
             super().__setattr__(name, value)
 
     def _hold(self, layer: Any) -> None:
-        vars(self).update(_memory=operators.memory_of(layer), layer=layer)
+        memory = _NO_MEMORY if isinstance(layer, Pending) else operators.memory_of(layer)
+        vars(self).update(_memory=memory, layer=layer)
 
     def _set_weight(self, value: Tensor) -> None:
         old, shape = self.layer, self.weight.shape
@@ -144,6 +169,8 @@ class QuantizedLayer(nn.Module, abc.ABC):
         is_ours = isinstance(value, StandIn) and value.transposed == self.transposed
         if is_ours and isinstance(value.layer, Linear):  # type: ignore[attr-defined]
             # It takes no second rounding.
+            if value.layer is old:  # type: ignore[attr-defined]
+                return
             self.layer = value.layer.with_finish(old.bias, old.activation)  # type: ignore[attr-defined]
             return
         weight = (value.T if self.transposed else value).detach().clone()
@@ -164,9 +191,15 @@ class QuantizedLayer(nn.Module, abc.ABC):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        arrays = self.layer.state_dict() | {"weight": np.array(list(_NOT_A_WEIGHT), np.uint8)}
+        if isinstance(self.layer, Pending):
+            destination[prefix + "weight"] = torch.empty(0, device="meta")
+            return
+        marker = stored.marker_of(arrays := self.layer.state_dict())
+        if self.is_tied and marker in map(stored.marker_in, destination.values()):
+            arrays = {"bias": arrays["bias"]} if self.has_bias else {}
         for name, array in arrays.items():
             destination[prefix + name] = torch.from_numpy(array).contiguous()
+        destination[prefix + "weight"] = stored.as_tensor(marker)
 
     def _load_from_state_dict(
         self,
@@ -178,38 +211,57 @@ class QuantizedLayer(nn.Module, abc.ABC):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        stored = {
+        own = {
             key.removeprefix(prefix): x for key, x in state_dict.items() if key.startswith(prefix)
         }
-        if not self._is_whole(stored):
-            missing_keys.append(f"{prefix}format")
+        are_floats = all(isinstance(x, Tensor) and x.is_floating_point() for x in own.values())
+        takes_floats = self.loads_floats or isinstance(self.layer, Pending)
         try:
-            if stored:  # even without `strict`, values that are given must not be ignored
-                self._load(stored)
+            if own and takes_floats and are_floats and "format" not in own:
+                needed = ["weight", *["bias"] * self.has_bias]
+                missing_keys += [prefix + name for name in needed if name not in own]
+                for name in (x for x in needed if x in own):
+                    setattr(self, name, own[name])
+            elif own:  # even without `strict`, values that are given must not be ignored
+                self.take(self._layer_in(own))
+            else:
+                missing_keys.append(f"{prefix}format")
         except (ValueError, TypeError) as error:
             error_msgs.append(f"in {prefix!r}, {error}")
 
-    def _is_whole(self, stored: dict[str, Any]) -> bool:
-        return "format" in stored
-
-    def _fits(self, layer: Any) -> bool:
-        return bool(operators.shape_of(layer) == operators.shape_of(self.layer))
-
-    def _load(self, stored: dict[str, Any]) -> None:
-        if "format" not in stored:
+    def _layer_in(self, state: dict[str, Any]) -> Any:
+        marker = stored.marker_in(state.get("weight"))
+        if "format" in state:
+            layer = self.layer_type.from_state_dict(
+                {name: _as_array(x) for name, x in state.items()}
+            )
+            stored.loaded[marker or b""] = layer
+        elif not marker:
             raise ValueError(
-                f"the state dict has {list(stored)}, which is not a whole quantized layer; "
+                f"the state dict has {list(state)}, which is not a whole quantized layer; "
                 "load float weights before quantizing"
             )
+        elif not (layer := stored.loaded.get(marker)):
+            raise ValueError(
+                "the layer is stored with the embedding that it is tied to; load that too"
+            )
+        return layer
+
+    def take(self, layer: Any) -> None:
+        """A stored layer, if it has this one's sizes."""
         old = self.layer
-        layer = type(old).from_state_dict({name: _as_array(x) for name, x in stored.items()})
-        if not self._fits(layer) or len({old.activation, layer.activation} - {None}) > 1:
+        fits = isinstance(layer, self.layer_type) and self._fits(layer)
+        if not fits or len({old.activation, layer.activation} - {None}) > 1:
             raise ValueError(f"the layer is {old}, but the state dict holds {layer}")
         # Version 0.1 moved an activation from the next module into the layer. Where it sits is a
         # matter of the model, which a state dict does not change.
         if layer.activation != old.activation:
             layer = layer.with_finish(layer.bias, old.activation)
-        self.layer, self.has_bias = layer, self.has_bias or bool(layer.bias.any())
+        self.layer = layer
+        self.has_bias |= self.adds_bias and bool(layer.bias.any())
+
+    def _fits(self, layer: Any) -> bool:
+        return bool(operators.shape_of(layer) == operators.shape_of(self.layer))
 
     def extra_repr(self) -> str:
         return repr(self.layer).partition("(")[2].removesuffix(")")

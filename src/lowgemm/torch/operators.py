@@ -9,11 +9,16 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lowgemm.api.adapters import tensors
 from lowgemm.api.conv_layer import Conv2d
+from lowgemm.api.experts import Experts
+from lowgemm.api.layer import Layer
 from lowgemm.api.linear import Linear
+from lowgemm.model import formats
 from lowgemm.model.filter_weights import FilterForm
 from lowgemm.model.windows import Convolution
 from lowgemm.torch.threads import context_for
@@ -26,7 +31,7 @@ _alive: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
 _on_gpus: weakref.WeakKeyDictionary[Conv2d, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def memory_of(layer: Linear | Conv2d) -> Tensor:
+def memory_of(layer: Layer) -> Tensor:
     _alive[layer.fingerprint(layer.as_bytes())] = layer
     return torch.from_numpy(layer.as_bytes())
 
@@ -59,6 +64,43 @@ def linear(x: Tensor, memory: Tensor, out_features: int, fuse: bool = True) -> T
 @linear.register_fake
 def _(x: Tensor, memory: Tensor, out_features: int, fuse: bool = True) -> Tensor:
     return x.new_empty((*x.shape[:-1], out_features))
+
+
+def looked_up(layer: Linear, ids: Tensor, like: Tensor) -> Tensor:
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"an embedding takes int64 or int32 indices, got {ids.dtype}")
+    numbers, places = np.unique(ids.numpy(force=True).ravel(), return_inverse=True)
+    if numbers.size and not 0 <= numbers[0] <= numbers[-1] < layer.out_features:
+        raise IndexError(f"an index is out of range for an embedding of {layer.out_features} rows")
+    rows = layer.rows(numbers)[places].reshape(*ids.shape, layer.in_features)
+    return torch.from_numpy(np.ascontiguousarray(rows)).to(like)
+
+
+@torch.library.custom_op("lowgemm::embedding", mutates_args=())
+def embedding(ids: Tensor, memory: Tensor, like: Tensor, width: int) -> Tensor:
+    return looked_up(_layer_in(Linear, memory), ids, like).view(*ids.shape, width)
+
+
+@embedding.register_fake
+def _(ids: Tensor, memory: Tensor, like: Tensor, width: int) -> Tensor:
+    return like.new_empty((*ids.shape, width))
+
+
+def routed(layer: Experts, x: Tensor, experts: Tensor) -> Tensor:
+    if not x.is_cpu:
+        raise ValueError(f"x is on {x.device}, but quantized experts run only on the CPU")
+    result = layer.run(x.detach(), experts, context_for(torch.get_num_threads()))
+    return tensors.converter(formats.of(result))(result).to(x.dtype)  # type: ignore[no-any-return]
+
+
+@torch.library.custom_op("lowgemm::grouped_linear", mutates_args=())
+def grouped_linear(x: Tensor, memory: Tensor, experts: Tensor, out_features: int) -> Tensor:
+    return routed(_layer_in(Experts, memory), x, experts).view(len(x), out_features)
+
+
+@grouped_linear.register_fake
+def _(x: Tensor, memory: Tensor, experts: Tensor, out_features: int) -> Tensor:
+    return x.new_empty((x.shape[0], out_features))
 
 
 def convolved(layer: Conv2d, x: Tensor, in_planes: bool) -> Tensor:
@@ -127,7 +169,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return _no_gradient(gradient, ctx.shape), *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-for _operator in (linear, conv2d):
+for _operator in (linear, grouped_linear, conv2d):
     _operator.register_autograd(_backward, setup_context=_remember_shape)
 
 

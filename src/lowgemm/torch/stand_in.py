@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowgemm.api.linear import Linear
 from lowgemm.torch.operators import floats_of
 from lowgemm.torch.threads import context_for
 
@@ -111,6 +112,8 @@ class StandIn(ReadOnly):
     use gets a dequantized copy, made for the occasion.
     """
 
+    _is_param = True  # so that `get_parameter` finds it, as transformers' `tie_weights` needs
+
     def __new__(cls, module: Any, part: str, transposed: bool) -> StandIn:
         shape, like = module.shape_of(part), module._like
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -149,7 +152,9 @@ def _without_floats(func: Any, args: Any, kwargs: Any) -> Tensor | None:
         x, weight, transposed, bias = args[0], args[1], True, None
     else:
         return None
-    is_weight = isinstance(weight, StandIn) and weight.part == "weight" and weight.ndim == 2
+    is_weight = (
+        isinstance(weight, StandIn) and weight.part == "weight" and isinstance(weight.layer, Linear)
+    )
     plain_rows = type(x) in (Tensor, torch.nn.Parameter)
     if kwargs or not (is_weight and weight.transposed == transposed and plain_rows):
         return None

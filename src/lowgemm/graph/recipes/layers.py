@@ -20,7 +20,7 @@ from lowgemm.model.windows import Convolution
 _LEAST_SCALE = 2.0**-126
 
 
-def _part(data: View, offset: int, format: Format, *shape: int) -> View:
+def _part(data: View, offset: Size, format: Format, *shape: int) -> View:
     return View(data.buffer, format, shape, dense(shape, format.itemsize), data.offset + offset)
 
 
@@ -36,21 +36,30 @@ def _expect(graph: Graph, data: View, header: Any, example: bytes) -> None:
 
 
 def linear(
-    graph: Graph, out: View, x: View, data: View, example: layer_memory.Memory, fuses: bool
+    graph: Graph,
+    out: View,
+    x: View,
+    data: View,
+    example: layer_memory.Memory,
+    fuses: bool,
+    part: Size = 0,
 ) -> None:
+    """`part` picks one of a layer's experts."""
     form, matrix, header = example.form, example.matrix(), layer_memory.Header
     _expect(graph, data, header, example.header)
+    rows, start = matrix.shape[1], data.offset + form.start + part * form.part_bytes
     vectors = {"scale": F32, "centred": BOOL, "bias": F32}
     quantizing = Quantizing(
         header.from_buffer_copy(example.header).inputs,
         _header_word(data, header, "inputs"),
         _part(data, form.offsets["balance"], F32),
         tuple(
-            _part(data, form.offsets[name], format, form.rows) for name, format in vectors.items()
+            _part(data, form.offsets[name] + part * rows * format.itemsize, format, rows)
+            for name, format in vectors.items()
         ),
     )
     x, out = (each.insert(0, each.ndim == 1) for each in (graph.contiguous(x), out))
-    b = View(data.buffer, formats.of(matrix), matrix.shape, (0, 0), data.offset + form.start)
+    b = View(data.buffer, formats.of(matrix), matrix.shape, (0, 0), start)
     finish, packing = (
         given(F32).activated(form.activation),
         Packing(matrix.storage.format, form.group),
