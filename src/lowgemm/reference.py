@@ -13,7 +13,7 @@ from lowgemm.model.filter_weights import FilterWeights
 from lowgemm.model.formats import BITS, I64, Array
 from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize, Stage
-from lowgemm.model.weights import LEAST_GROUP_FACTOR, LEAST_ROW_RANGE, Weights, hadamard, levels
+from lowgemm.model.weights import LEAST_ROW_RANGE, MOST_STRETCH, Weights, hadamard, levels
 from lowgemm.model.windows import Convolution
 
 
@@ -258,10 +258,9 @@ def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     if not (weights.groups_inputs and steps.size):
         return np.rint(steps).astype(np.int8), scale / gain
     starts = np.arange(0, steps.shape[1], weights.group)
-    shares = np.maximum.reduceat(abs(steps), starts, 1) * np.float32(1 / 127)
-    factors = 2 ** np.ceil(np.log2(shares.clip(LEAST_GROUP_FACTOR, 1), dtype=np.float64))
-    factors = factors.repeat(weights.group, 1)[:, : steps.shape[1]]
-    return np.rint(steps / factors) * factors, scale / gain
+    room = 127 / np.maximum(np.maximum.reduceat(abs(steps), starts, 1), 127 / MOST_STRETCH)
+    stretch = np.maximum(np.rint(room - 0.5), 1).repeat(weights.group, 1)[:, : steps.shape[1]]
+    return np.rint(steps * stretch) / stretch.astype(np.float64), scale / gain
 
 
 def linear(weights: Weights, x: Array) -> Array:

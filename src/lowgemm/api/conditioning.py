@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from lowgemm.cpu.operands.fitting_groups import fit_groups
 from lowgemm.cpu.operands.rounding_weights import FloatWeight
 from lowgemm.model import devices, formats
 from lowgemm.model.arguments import as_array, count
@@ -26,12 +27,10 @@ from lowgemm.model.weights import (
     block_sizes,
     group_unit,
     levels,
-    zero_steps,
 )
 
 _DEFAULT_GROUPS = {4: 32, 5: 64, 6: 64}  # by bits
 _LEAST_BALANCE = 1e-2  # of the greatest; a dead column must not blow its weights up
-_SHRINKS = (1.0, 0.93, 0.86)  # of a group's range, tried under 8 bits
 
 _MOST_SAY = 2  # in the mean and the balance, a row counts as at most this many median rows
 # Of a row's norm, when the mean is taken out of it. Many rows grow a little and still gain, as
@@ -110,7 +109,7 @@ def from_floats(
         norms, gains, levels(bits), F32 if group else I8, rotates=rotated, small_pairs=small_pairs
     ):
         if group:
-            codes[part], group_scale[part], group_zero[part] = _fit_groups(steps, bits, group)
+            codes[part], group_scale[part], group_zero[part] = fit_groups(steps, bits, group)
         else:
             codes[part] = steps
     return Weights(
@@ -120,40 +119,6 @@ def from_floats(
         group_scale=group_scale if group else None,
         group_zero=group_zero if group else None,
     )
-
-
-def _fit_groups(plain: Array, bits: int, group: int) -> tuple[Array, Array, Array]:
-    """Codes, scales and zero points with the least squared error of those tried."""
-    (rows, depth), top, fine = plain.shape, 2**bits - 1, zero_steps(bits)
-    # One group in each column, so that every reduction runs over long rows.
-    x = np.pad(plain, ((0, 0), (0, -depth % group)), "edge" if depth else "constant")
-    x = x.reshape(-1, group).T.copy()
-    low, high, mean = x.min(0, initial=0), x.max(0, initial=0), x.mean(0)
-
-    def encode(scale: Array, start: Array) -> tuple[Array, Array, Array]:
-        """For the nearest grid that can be stored, of that step and from that value."""
-        scale = np.maximum(scale, np.float32(2**-14)).astype(np.float16).astype(np.float32)
-        zero = np.rint(-start / scale * fine).clip(0, 255) / np.float32(fine)
-        return np.rint(x / scale + zero).clip(0, top), scale, zero
-
-    def refit(codes: Array) -> tuple[Array, Array]:
-        """The least-squares line through each group's values, against their codes."""
-        middle = codes.mean(0)
-        centred = codes - middle
-        slope = (centred * x).sum(0) / np.maximum(np.square(centred).sum(0), np.float32(1e-9))
-        return slope, mean - slope * middle
-
-    tried = [encode((high - low) / top, low)]
-    for shrink in _SHRINKS if bits < 8 else ():
-        width = (high - low) * shrink
-        fit = encode(width / top, (high + low - width) / 2)
-        for _ in range(2):
-            fit = encode(*refit(fit[0]))
-        tried.append(fit)
-    errors = [np.square((codes - zero) * scale - x).sum(0) for codes, scale, zero in tried]
-    best = np.argmin(errors, 0)
-    codes, scale, zero = (np.choose(best, x).T.reshape(rows, -1) for x in zip(*tried, strict=True))
-    return codes[:, :depth], scale, zero * fine
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

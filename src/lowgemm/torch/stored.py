@@ -37,7 +37,9 @@ def marker_of(arrays: Mapping[str, Array]) -> bytes:
 
 
 def as_tensor(marker: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(marker, np.uint8).copy())
+    """A file is sorted by type. As bytes, markers would lie among the codes, whose pages would be
+    mapped with them."""
+    return torch.from_numpy(np.frombuffer(marker, np.uint8).astype(np.int64))
 
 
 def has_markers_shape(shape: Any) -> bool:

@@ -15,7 +15,7 @@ from lowgemm.cpu.codegen import Function, Ref, Span, Value, shuffles
 from lowgemm.cpu.operands.packing import Destination, Lines, Pack
 from lowgemm.cpu.operands.panels import Size, round_up
 from lowgemm.model.formats import F32, F64, I32
-from lowgemm.model.weights import HADAMARD, LEAST_GROUP_FACTOR, LEAST_ROW_RANGE, SAFE_TERM
+from lowgemm.model.weights import HADAMARD, LEAST_ROW_RANGE, MOST_STRETCH, SAFE_TERM
 
 LANES = 16
 _INFINITY = 0x7F800000
@@ -107,14 +107,14 @@ class QuantizeRows(Pack):
                     f.store(line + k * result.itemsize, whole.to(result))
 
     def _stretch_groups(self, f: Function, steps: Value, factors: Value) -> Value:
-        """Each group is doubled while it fits the codes, so what was exact stays so."""
+        """Each group is stretched to fill the codes, by a whole number: what was exact stays so."""
         groups = shuffles.split(steps, self.group)
         for number, group in enumerate(groups):
             largest = shuffles.reduce(abs(group).view(I32), Value.max).view(F32)
-            share = (largest * (1 / self.levels)).max(LEAST_GROUP_FACTOR).min(1)
-            exponent = (share.view(I32) + (2**23 - 1)) & _INFINITY  # rounded up to a power of two
-            f.store(factors + number * F32.itemsize, exponent)
-            groups[number] = group * (exponent.like(254 << 23) - exponent).view(F32)
+            room = largest.like(self.levels) / largest.max(self.levels / MOST_STRETCH)
+            stretch = (room - 0.5).nearest_integer().max(1).to(F32)
+            f.store(factors + number * F32.itemsize, stretch.like(1) / stretch)
+            groups[number] = group * stretch
         return shuffles.concat(groups)
 
     def _choose_gain(

@@ -145,6 +145,7 @@ class _Quantizing:
             for each in unit.modules:
                 for weight in choosing.weights_of(each):
                     setattr(each, weight, _stub(getattr(each, weight)))
+            give_back_memory()
         return getattr(module, own)  # type: ignore[no-any-return]
 
     def finish(self) -> None:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from lowgemm.api.conv_layer import Conv2d
@@ -53,11 +54,11 @@ def _read(files: dict[str, Any], prefix: str) -> tuple[bytes, Any]:
     keys = {name: prefix + name for name in (*ARRAYS, "weight") if prefix + name in files}
     try:
         arrays = {name: files[key].get_tensor(key) for name, key in keys.items()}
-        marker = arrays.pop("weight", None)
+        marker = np.asarray(arrays.pop("weight", ()), np.uint8).tobytes()
         kind: Any = Conv2d if arrays["codes"].ndim > 2 else Experts if "parts" in keys else Linear
         layer = kind.from_state_dict(arrays)
-        if marker is None or marker.tobytes() != stored.marker_of(arrays):
+        if marker != stored.marker_of(arrays):
             raise ValueError("the file is damaged: the layer does not match its checksum")
     except (ValueError, TypeError) as error:
         raise ValueError(f"in layer {prefix.removesuffix('.')!r}, {error}") from error
-    return marker.tobytes(), layer
+    return marker, layer
