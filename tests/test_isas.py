@@ -25,10 +25,12 @@ from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
 from lowgemm.cpu.methods.winograd import Winograd
 from lowgemm.cpu.methods.winograd_stream import PairedStreaming
+from lowgemm.cpu.operands.fitting_groups import FitGroups
+from lowgemm.cpu.operands.rounding_weights import RoundRows, SumColumns, SumRows
 from lowgemm.cpu.operands.scan import Scan
 from lowgemm.cpu.program.execute import Execute
 from lowgemm.model.epilogue import Source, Window
-from lowgemm.model.formats import I64
+from lowgemm.model.formats import F16, I8, I64
 from lowgemm.model.ranges import Range
 
 ISAS = {each.name: each for each in isa.ALL}
@@ -230,7 +232,9 @@ def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
         driver(name, "int8", m, output=s, **zeros) for m, s in zip(methods, stages, strict=False)
     ]
     if is_offered(name, "int8", Streaming):
-        routines += [driver(name, "int8", Streaming)]
+        routines += [driver(name, "int8", Streaming), FitGroups(each.target, 5)]
+        routines += [SumRows(each.target, F16), SumColumns(each.target, F16, True)]
+        routines += [RoundRows(each.target, F16, I8, True, True)]
     for method in (Implicit, Depthwise, Attending, PairedStreaming):
         families = [x.name for x in each.dots if x.name in ("int8", "float32", "bfloat16")]
         routines += [

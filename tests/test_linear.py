@@ -155,7 +155,7 @@ def test_a_quantized_weight_is_used_as_given(bits, signed, options):
 @pytest.mark.parametrize(
     ("bits", "size"), [(2, 16), (4, 32), (4, 128), (5, 32), (6, 16), (8, 32), (4, 24)]
 )
-def test_given_groups_keep_their_values_and_survive_outliers(bits, size, offsets):
+def test_given_groups_at_the_edges_keep_their_values_and_survive_outliers(bits, size, offsets):
     rng = seeded(bits, size)
     for m, n, k in [(1, 3, 5), (7, 70, 700), (40, 33, 384)]:
         codes, shape = rng.integers(0, 2**bits, (n, k), np.uint8), (n, -(-k // size))

@@ -269,6 +269,15 @@ def test_the_report_says_what_is_left_in_float_and_why():
     ]
 
 
+def test_a_model_that_is_quantized_in_inference_mode_runs_outside_it(tmp_path):
+    (model := built("Bert")).save_pretrained(tmp_path)
+    model = loaded(model, tmp_path)
+    with torch.inference_mode():
+        lt.quantize(model)
+    with torch.enable_grad():
+        assert model(**tokens(2, 9))[0].isfinite().all()
+
+
 def test_float_weights_are_freed_at_once():
     model = built("Llama", "ForCausalLM")
     weights = [weakref.ref(x) for x in model.parameters() if x.ndim == 2]

@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api.given_weights import Groups, from_groups
 from lowgemm.cli import info
 from lowgemm.cpu import catalog, isa
 from lowgemm.cpu.methods.base import CpuKernel
@@ -137,14 +138,15 @@ def _attentions(kernel: CpuKernel) -> Iterator[_Trial]:
 
 def _layers(kernel: CpuKernel) -> Iterator[_Trial]:
     rng = np.random.default_rng(0)
-    widths = [4] * (kernel.dot is grouped.dot(4)) + [7] * (
-        kernel.method == "paired" or bool(kernel.dot.b_values)
-    )
+    widths = [x for x in (4, 5, 6) if kernel.dot is grouped.dot(x)]
+    widths += [7] * (kernel.method == "paired" or bool(kernel.dot.b_values))
     for bits, (m, n, k) in itertools.product(widths, _SHAPES):
-        layer, x = (
-            lg.Linear(rng.standard_normal((n, k)), bits=bits),
-            rng.standard_normal((m, k), np.float32),
-        )
+        weight, x = rng.standard_normal((n, k)), rng.standard_normal((m, k), np.float32)
+        layer = lg.Linear(weight, bits=bits)
+        if bits == 6:  # as a GGUF file has them: with offsets, and a scale for each group of x
+            scale, offset = rng.standard_normal((2, n, -(-k // 16))) / 64
+            given = Groups(rng.integers(0, 64, (n, k), np.uint8), bits, 16, scale, offset=offset)
+            layer = lg.Linear.of(from_groups(given))
         expected = reference.linear(Weights.from_state(layer.state_dict()), x)
         yield _Trial(layer.plan(x, kernel=kernel), (x,), expected, 1e-3)
 

@@ -130,8 +130,9 @@ class Weights:
         # weight does not. So the scale's exponent is applied late, and the sum is made in halves.
         fraction, exponent = np.frexp(self.scale[:, None])
         plain = self.steps() * fraction
-        half = np.ldexp((hadamard(plain) if self.rotated else plain) * self.balance, exponent - 1)
-        half[self.centred] += self.mean / 2
+        half = np.multiply(hadamard(plain) if self.rotated else plain, self.balance, order="C")
+        half *= np.ldexp(np.float32(1), exponent - 1)
+        np.add(half, self.mean / 2, half, where=self.centred[:, None])
         return np.asarray(half * 2)
 
     def safe_row_scale(self) -> float:

@@ -46,6 +46,11 @@ class QuantizedEmbedding(HoldsLinear, nn.Embedding):  # type: ignore[override]
                 )
         super()._set_weight(value)
 
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_embeddings}, {self.embedding_dim},{super().extra_repr().partition(',')[2]}"
+        )
+
     def _errors(self, weight: Tensor) -> Tensor:
         """Those of the weights alone."""
         blocks = zip(torch.arange(len(weight)).split(1024), weight.split(1024), strict=True)

@@ -15,6 +15,8 @@ from lowgemm.graph.program import Program
 from lowgemm.graph.steps import Map
 from lowgemm.torch import compiling
 
+_OWN_CALLS = ("lowgemm.embedding", "lowgemm.grouped_linear")  # which run between stretches
+
 
 class StepReport(NamedTuple):
     operators: tuple[str, ...]  # torch's, that it stands for
@@ -86,5 +88,9 @@ def explain(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation
                 map(program.likely, step.shape if isinstance(step, Map) else step.writes[0].shape)
             )
             rows += [StepReport(step.names, kernels, shape, seconds[number])] * (number in seconds)
-    rows += [StepReport((name,), "torch", (), 0, reason) for name, reason in watcher.reasons]
+    for name, reason in watcher.reasons:
+        kernel, why = (
+            ("lowgemm", "is a call of its own") if name in _OWN_CALLS else ("torch", reason)
+        )
+        rows.append(StepReport((name,), kernel, (), 0, why))
     return rows

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import sys
 
+import torch
 from torch import nn
 
 
@@ -16,7 +17,8 @@ def leave_mapped_files(model: nn.Module) -> None:
         if tensor.is_cpu and tensor.numel() and not tensor.untyped_storage().resizable():
             key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             if key not in copies:
-                copies[key] = tensor.data.clone()
+                with torch.inference_mode(tensor.is_inference()):
+                    copies[key] = tensor.detach().clone()
             tensor.data = copies[key]
 
 

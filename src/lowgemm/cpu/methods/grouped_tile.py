@@ -104,8 +104,9 @@ class GroupedTile(Routine):
         self, f: Function, lines: list[Value], codes: Value, group: Value
     ) -> list[list[Value]]:
         layout, dot, rows = self.layout, self.layout.dot, Reader.plain(self.layout.row_format)
-        # Each int16 gets half of a group's products.
-        in_words = dot.b_values and layout.scales.longest // 2 * 127 << layout.bits < 2**15
+        # How many steps can be added up in int16, which gets two products from each.
+        together = 1 << ((2**15 - 1) // (2 * 127 * (2**layout.bits - 1))).bit_length() >> 1
+        in_words = dot.b_values and layout.scales.longest <= together * dot.group
         zero = dot.zero(f).view(I16) if in_words else dot.zero(f)
         accs = [[f.variable(zero) for _ in range(VECTORS)] for _ in lines]
         steps, signs = run_of(layout.bits), layout.code_format
@@ -115,17 +116,23 @@ class GroupedTile(Routine):
             for offset in range(0, places.stop, CACHE_LINE):
                 f.prefetch(first + (NEAR_BYTES + offset))
             stored = [f.load(first + place, U8, dot.elements) for place in places]
+            words: dict[tuple[int, int], Value] = {}  # not yet widened, by row and vector
             for step in range(steps):
                 unpacked = [_codes(stored[v::VECTORS], layout.bits, step) for v in range(VECTORS)]
                 columns = [x.to(signs).to(dot.factor(signs)) for x in unpacked]
-                for line, row in zip(lines, accs, strict=True):
+                for i, (line, row) in enumerate(zip(lines, accs, strict=True)):
                     address = line + (k + step * dot.group) * rows.stored.itemsize
                     factor = rows.broadcast(f, dot, address)
-                    for acc, column in zip(row, columns, strict=True):
-                        if in_words:
-                            acc.set(acc + dot.narrow_step(f, column, factor))
-                        else:
+                    for v, (acc, column) in enumerate(zip(row, columns, strict=True)):
+                        if not dot.b_values:
                             acc.set(dot.multiply(f, acc, factor, column))
+                            continue
+                        word = dot.narrow_step(f, column, factor)
+                        words[i, v] = word = words[i, v] + word if (i, v) in words else word
+                        if in_words:
+                            acc.set(acc + words.pop((i, v)))
+                        elif (step + 1) % min(together, steps) == 0:
+                            acc.set(acc + dot.widened(f, words.pop((i, v))))
         return [[dot.widened(f, x) if in_words else x.get() for x in row] for row in accs]
 
 
