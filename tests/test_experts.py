@@ -76,3 +76,8 @@ def test_an_empty_model_quantizes_the_floats_that_it_is_given():
         empty = lt.quantize(built("GptOss", "ForCausalLM"), fuse=False)
     empty.load_state_dict(model.state_dict(), assign=True)
     assert_near(empty(**inputs).logits, lt.quantize(model, fuse=False)(**inputs).logits, 1e-6)
+
+    # Version 0.1 kept experts in float.
+    floats = built("GptOss", "ForCausalLM").model.layers[0].mlp.experts
+    (experts := model.model.layers[0].mlp.experts).load_state_dict(floats.state_dict())
+    assert_near(experts.down_proj.dequantize(), floats.down_proj.mT.flatten(0, 1))

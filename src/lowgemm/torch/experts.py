@@ -45,7 +45,7 @@ class QuantizedStack(QuantizedLayer):
 
     __module__ = "lowgemm.torch"
     layer: Experts
-    layer_type = Experts
+    layer_type, loads_floats = Experts, True
     adds_bias = False
 
     def shape_of(self, part: str) -> tuple[int, ...]:
