@@ -198,7 +198,7 @@ Q = np.ones((2, 4, 5, 8), np.float32)
         ((Q, Q, Q), {"mask": np.ones((5, 4), bool)}, ValueError, "mask of shape"),
         ((Q, Q, Q), {"mask": np.ones((1, 1, 1, 5, 5), bool)}, ValueError, "mask of shape"),
         ((Q, Q, Q), {"mask": np.ones((5, 5), int)}, TypeError, "mask must hold bools or floats"),
-        ((Q, Q, Q), {"bits": 4}, ValueError, "bits must be None or 8"),
+        ((Q, Q, Q), {"bits": 4}, ValueError, "bits must be 8, got 4"),
         ((Q, Q, Q), {"scale": np.nan}, ValueError, "scale must be finite"),
     ],
 )

@@ -247,7 +247,7 @@ W = np.ones((3, 40))
         (lambda: lg.Linear.from_state_dict({}), ValueError, "has no 'format'"),
         (lambda: lg.Linear.from_state_dict([]), TypeError, "must be a mapping, got list"),
         (lambda: lg.Linear(W, [1, 2]), ValueError, r"bias must have shape \(3,\)"),
-        (lambda: lg.Linear(W, bits=3), ValueError, "bits must be from 4 to 8, got 3"),
+        (lambda: lg.Linear(W, bits=3), ValueError, "bits must be 8, 7, 6, 5 or 4, got 3"),
         (lambda: lg.Linear(W, bits=5, group=16), ValueError, "multiple of 32, got 16"),
         (lambda: lg.Linear(W, group=20), ValueError, "multiple of 8, got 20"),
         (lambda: lg.Linear(W, activation="tanh"), ValueError, "activation"),

@@ -1,5 +1,6 @@
 """Random and hostile use. LOWGEMM_TEST_SCALE=500 gives the long forms."""
 
+import dataclasses
 import itertools
 import os
 import threading
@@ -14,7 +15,11 @@ from support import LAYOUTS, linux_only, placed, posix_only, python, seeded, val
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api import conditioning
+from lowgemm.api.experts import Experts
 from lowgemm.compat import gemmlowp, megdnn, mkldnn
+from lowgemm.model.call import Context
+from lowgemm.model.filter_weights import FilterWeights
 from lowgemm.model.stages import ROUNDINGS
 from lowgemm.model.weights import Weights
 
@@ -99,6 +104,87 @@ def other_functions(rng):
     return 6
 
 
+def guarded(rng, array):
+    return placed(array, pick(rng, LAYOUTS[:3]), pick(rng, ("start", "end")))
+
+
+def formats(rng, m, n, k):
+    name = pick(rng, ("bfloat16", "float8_e4m3fn", "int4", "float64"))
+    dtype = np.dtype(getattr(originals.module("ml_dtypes"), name, name))
+    a, b = (rng.integers(-4, 5, shape) for shape in ((m, k), (k, n)))
+    left, right = guarded(rng, a.astype(dtype)), guarded(rng, b.astype(pick(rng, (dtype, np.int8))))
+    result = lg.matmul(left, pick(rng, (lg.pack, np.asarray))(right))
+    assert_array_equal(result, (a @ b).astype(result.dtype))
+
+
+def bits(rng, m, n, k):
+    codes = lg.Bits(
+        guarded(rng, values(rng, np.uint8, n, k)), pick(rng, (1, 2, 4)), count=k + n % 2 * k
+    )
+    a = guarded(rng, values(rng, np.int8, m, codes.shape[1]))
+    assert_array_equal(lg.matmul(a, codes.T), reference.matmul(a, np.asarray(codes).T))
+
+
+def searches(rng, m, n, k):
+    queries, corpus = (guarded(rng, values(rng, np.uint8, rows, k)) for rows in (m, 9 * n))
+    metric, where = (
+        pick(rng, ("hamming", "jaccard", "dot")),
+        pick(rng, (None, rng.random(9 * n) < 0.2)),
+    )
+    found = lg.topk(queries, corpus, 5, metric=metric, where=where)
+    assert_array_equal(found, reference.topk(queries, corpus, 5, metric, where))
+
+
+def convolutions(rng, m, n, k):
+    side, groups = pick(rng, (1, 3)), pick(rng, (1, 1, 2, k % 20 + 1))
+    channels = 1 if groups > 2 else k % 20 + 1
+    x = guarded(rng, values(rng, np.int8, 2, m % 12 + 3, n % 12 + 3, groups * channels))
+    w = values(rng, np.int8, groups * (1 if groups > 2 else n), side, side, channels)
+    options = {"stride": pick(rng, (1, 2)), "padding": pick(rng, (0, "same")), "groups": groups}
+    expected = reference.conv2d(x, w, x_zero=3, **options)
+    assert_array_equal(lg.conv2d(x, guarded(rng, w), x_zero=3, **options), expected)
+
+
+def convolution_layers(rng, m, n, k):
+    layer = lg.Conv2d(values(rng, "f4", 20, 3, 3, 17), padding=1, bits=pick(rng, (7, 8)))
+    x = guarded(rng, values(rng, "f4", 1 + k % 2, m % 12 + 1, n % 12 + 1, 17))
+    expected = reference.conv_layer(FilterWeights.from_state(layer.state_dict()), x)
+    assert_allclose(layer(x), expected, rtol=0, atol=1e-3)
+
+
+def attentions(rng, m, n, k):
+    q, keys, v = (guarded(rng, values(rng, "f4", *x, 24)) for x in ((4, m), (2, n), (2, n)))
+    options = pick(rng, ({}, {"causal": True}, {"mask": guarded(rng, rng.random((m, n)) < 0.7)}))
+    width, expected = pick(rng, (None, 8)), reference.attention(q, keys, v, **options)
+    actual = lg.attention(q, keys, v, bits=width, **options)
+    assert_allclose(actual, expected, rtol=0, atol=0.15 if width else 1e-5)
+
+
+def narrow_layers(rng, m, n, k):
+    weights = conditioning.from_floats(
+        [guarded(rng, values(rng, "f4", 3 * n, k))], pick(rng, (5, 6, 7)), None
+    )
+    x, numbers = guarded(rng, values(rng, "f4", m, k)), rng.integers(0, 3, m)
+    assert_allclose(
+        whole := lg.Linear.of(weights)(x), reference.linear(weights, x), rtol=0, atol=1e-3
+    )
+    if k % 16 == 1:  # each size of experts makes a program
+        routed = Experts.of(dataclasses.replace(weights, parts=3)).run(x, numbers, Context({}))
+        assert_array_equal(routed, whole.reshape(m, 3, n)[np.arange(m), numbers])
+
+
+FAMILIES = (formats, bits, searches, convolutions, convolution_layers, attentions, narrow_layers)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda x: x.__name__)
+@pytest.mark.thorough
+def test_random_calls_of_the_other_families(family):
+    rng = seeded(family.__name__)
+    for _ in range(10 * SCALE):
+        lg.set_num_threads(int(rng.integers(1, 4)))
+        family(rng, *(int(rng.integers(1, pick(rng, (9, 40, 140)))) for _ in range(3)))
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_random_calls_give_the_right_bits(seed):
     rng, calls = seeded(seed), 0
@@ -117,10 +203,41 @@ class Hostile:
         return 2**70
 
 
+JUNK = [Hostile(), object(), "word", 1j, ..., {}, [[1], [1, 2]], [None]]
+JUNK += [np.ones((3, 3), dtype) for dtype in ("S1", "M8[s]", "i1,i1")]
+BYTES, FLOATS = np.ones((1, 4, 4, 4), np.uint8), np.ones((1, 4, 4, 4), np.float32)
+STEPS = "stride padding dilation groups"
+# For each function: right arguments, and the names of its others.
+CALLS = {
+    "conv2d": (
+        {"x": BYTES, "w": BYTES},
+        f"{STEPS} x_zero w_zero bias output dtype overflow kernel",
+    ),
+    "attention": ({"q": FLOATS, "k": FLOATS, "v": FLOATS}, "mask causal scale bits kernel"),
+    "topk": ({"queries": BYTES[0, 0], "corpus": BYTES[0, 0], "k": 2}, "metric where"),
+    "Bits": ({"data": BYTES, "bits": 2}, "count order values"),
+    "pack_filters": ({"w": BYTES}, "groups"),
+    "Linear": ({"weight": FLOATS[0, 0]}, "bias bits group activation"),
+    "Conv2d": ({"weight": FLOATS}, f"bias {STEPS} bits activation"),
+}
+
+
+@pytest.mark.parametrize("function", CALLS)
+def test_hostile_arguments_to_the_other_functions_are_named(function):
+    rng, call, (right, others) = seeded(), getattr(lg, function), CALLS[function]
+    names, result = [*right, *others.split()], call(**right)
+    out = {"out": np.full_like(result, 7)} if isinstance(result, np.ndarray) else {}
+    singly = ({name: value} for name, value in itertools.product(names, JUNK))
+    mixed = ({name: pick(rng, JUNK) for name in rng.choice(names, 3)} for _ in range(30 * SCALE))
+    for changes in itertools.chain(singly, mixed):
+        with pytest.raises((TypeError, ValueError, lg.NoKernelError)) as caught:
+            call(**right | changes, **out)
+        assert any(name in str(caught.value) for name in changes), (changes, caught.value)
+        assert all((x == 7).all() for x in out.values())
+
+
 def test_hostile_arguments_raise_and_leave_out_alone():
-    rng, x = seeded(), np.ones((3, 3), np.int8)
-    junk = [Hostile(), object(), "word", b"\xff", 1.5, np.nan, 1j, ..., {}, [[1], [1, 2]], [None]]
-    junk += [np.ones((3, 3), dtype) for dtype in ("S1", "M8[s]", "i1,i1")]
+    rng, x, junk = seeded(), np.ones((3, 3), np.int8), [*JUNK, b"\xff", 1.5, np.nan]
     junk += [np.ones((2, 5), np.int8), np.ones((3, 3)) / 2, np.ones((1,) * 40, np.int8)]
     junk += [lg.pack(np.ones((4, 4), np.int8)), lg.Kernel(), dict]
     names = ["a", "b", "a_zero", "b_zero", "bias", "output"]
@@ -144,9 +261,23 @@ def test_callers_beside_resizing_releasing_and_forking_keep_memory_flat():
     a, b = values(seeded(), np.int8, 300, 300), values(seeded(1), np.int8, 300, 300)
     product, stop, wrong, counts = reference.matmul(a, b), threading.Event(), [], itertools.count()
 
+    image, floats = a.reshape(1, 30, 30, 100), np.float32(a).reshape(3, 100, 300) / 99
+    layers = lg.Linear(b, bits=5), lg.Conv2d(b[:, :100].reshape(300, 1, 1, 100))
+    others = [
+        lambda: lg.conv2d(image, b[:30].reshape(10, 3, 3, 100)),
+        lambda: lg.attention(floats, floats, floats),
+        lambda: lg.topk(a.view(np.uint8), b.view(np.uint8), 3, metric="hamming"),
+        lambda: lg.matmul(floats, b),
+        lambda: layers[0](floats),
+        lambda: layers[1](np.float32(image)),
+    ]
+    answers = [(other, np.array(other())) for other in others]
+
     def call(seed):
         rng = seeded(seed)
         while not stop.is_set():
+            other, answer = pick(rng, answers)
+            wrong.extend([other] * (not np.allclose(other(), answer, rtol=1e-4, atol=0.1)))
             m, n = pick(rng, (1, 7, 90, 300)), int(rng.integers(257, 300))
             wrong.extend(
                 [(m, n)] * (not np.array_equal(lg.matmul(a[:m], b[:, :n]), product[:m, :n]))

@@ -21,7 +21,7 @@ from lowgemm.graph.recipes import products
 from lowgemm.graph.runner import Inputs, Runner, has_form
 from lowgemm.graph.steps import Graph
 from lowgemm.graph.views import View
-from lowgemm.model import formats
+from lowgemm.model import arguments, formats
 from lowgemm.model.arguments import as_array, reals
 from lowgemm.model.call import Call
 from lowgemm.model.formats import BF16, BOOL, F16, F32, Array
@@ -222,9 +222,9 @@ def _checked(
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays as a program takes them, and the result's shape."""
     registry.checked(kernel)
-    if bits not in (None, 8):
-        raise ValueError(f"bits must be None or 8, got {bits!r}")
-    if causal not in (False, True):
+    if bits is not None:
+        arguments.width(bits, [8])
+    if not isinstance(causal, int | np.bool_ | np.integer) or causal not in (False, True):
         raise TypeError(f"causal must be True or False, got {causal!r}")
     named = {"q": q, "k": k, "v": (v := _array("v", v))}
     for name, x in named.items():

@@ -50,10 +50,7 @@ def _listed(names: tuple[object, ...], last: str) -> str:
 
 def checked(call: Call) -> Call:
     """The call with its parameters in canonical form, or else the error in it."""
-    if not isinstance(call.output, Stage | None):
-        raise TypeError(
-            f"output must be a stage such as Requantize or Dequantize, got {call.output!r}"
-        )
+    check_output(call.output)
     if call.source == STRIDED:
         check_operand("a", call.a)
         check_operand("b", call.b)
@@ -95,6 +92,11 @@ def layer_floats(x: Any) -> Any:
         with standard_floats():
             x = x.astype(np.float32)
     return x
+
+
+def check_output(output: Any) -> None:
+    if not isinstance(output, Stage | None):
+        raise TypeError(f"output must be a stage such as Requantize or Dequantize, got {output!r}")
 
 
 def layer_input(x: Any, depth: int) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 from lowgemm.cpu.operands.fitting_groups import fit_groups
 from lowgemm.cpu.operands.rounding_weights import FloatWeight
 from lowgemm.model import devices, formats
-from lowgemm.model.arguments import as_array, count
+from lowgemm.model.arguments import as_array, count, width
 from lowgemm.model.formats import F32, FLOATS, I8, Array
 from lowgemm.model.quantized import float32_range
 from lowgemm.model.weights import (
@@ -139,8 +139,6 @@ def check_group(group: int | None, depth: int, bits: int) -> int:
 
 
 def check_bits(bits: Any, group: int | None) -> int:
-    if isinstance(bits, bool) or bits not in (8, 7, 6, 5, 4):
-        raise ValueError(f"bits must be from 4 to 8, got {bits!r}")
-    if bits == 7 and group is not None:
+    if width(bits, (8, 7, 6, 5, 4)) == 7 and group is not None:
         raise ValueError(f"7 bits are for speed, which groups would cost; got group={group!r}")
     return int(bits)

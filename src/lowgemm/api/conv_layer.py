@@ -21,7 +21,7 @@ from lowgemm.graph.runner import Inputs, Runner
 from lowgemm.graph.steps import Graph
 from lowgemm.graph.views import Buffer, View
 from lowgemm.model import formats
-from lowgemm.model.arguments import as_array
+from lowgemm.model.arguments import as_array, width
 from lowgemm.model.call import Context
 from lowgemm.model.filter_weights import FilterForm, FilterWeights
 from lowgemm.model.float_mode import standard_floats
@@ -70,11 +70,9 @@ class Conv2d(Layer):
         bits: int = 8,
         activation: str | None = None,
     ) -> None:
-        if bits not in (8, 7):
-            raise ValueError(f"bits must be 8 or 7 for a convolution, got {bits!r}")
         filters = float32_range("weight", weight)
         form = FilterForm.checked(
-            filters.shape, stride, dilation, padding, groups, int(bits), activation
+            filters.shape, stride, dilation, padding, groups, width(bits, (8, 7)), activation
         )
         offsets = checked_finish(len(filters), bias, activation)["bias"]
         self._hold(FilterMemory.of(filter_rounding.from_floats(filters, form, offsets)))

@@ -103,6 +103,7 @@ def _adopted(
     else:
         w = as_array("w", w)
     sizes = Convolution.of(x.shape, w.shape, stride, padding, dilation, groups)
+    checks.check_output(given.output)
     checks.check_operand("x", x)
     if not isinstance(w, Filters):
         checks.check_operand("w", w)

@@ -6,10 +6,10 @@ import numpy as np
 import numpy.typing as npt
 from numpy.lib.array_utils import normalize_axis_index
 
-from lowgemm.model.arguments import count, finite_floats
+from lowgemm.model.arguments import count, finite_floats, width
 from lowgemm.model.float_mode import standard_floats
 from lowgemm.model.formats import Array
-from lowgemm.model.quantized import Quantized, check_bits, code_range
+from lowgemm.model.quantized import Quantized, code_range
 
 _LEAST_SCALE = np.finfo(np.float32).tiny
 
@@ -35,7 +35,7 @@ def quantize(
         group: Give each run of this many elements its own scale. Runs go along the last axis, or
             along the one before it if `axis` is the last.
     """
-    reals, codes = finite_floats("x", x), code_range(check_bits(bits), signed)
+    reals, codes = finite_floats("x", x), code_range(width(bits, (8, 4)), signed)
     axis = None if axis is None else normalize_axis_index(axis, reals.ndim, "axis")
     along = reals.ndim - 1 - (axis == reals.ndim - 1)
     if group is not None and (not count("group", group) or along < 0):

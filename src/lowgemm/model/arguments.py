@@ -138,6 +138,15 @@ def one_of(name: str, given: Choice, allowed: Sequence[Choice]) -> Choice:
     return given
 
 
+def width(given: Any, allowed: Sequence[int]) -> int:
+    """An argument `bits`."""
+    if isinstance(given, bool) or not isinstance(given, int | np.integer) or given not in allowed:
+        *others, last = map(str, allowed)
+        names = f"{', '.join(others)} or {last}" if others else last
+        raise ValueError(f"bits must be {names}, got {reprlib.repr(given)}")
+    return int(given)
+
+
 def count(name: str, given: Any) -> int:
     """A size, limit or number of things."""
     if not isinstance(given, int | np.integer) or isinstance(given, bool):

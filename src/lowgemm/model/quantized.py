@@ -96,11 +96,5 @@ def float32_range(name: str, values: npt.ArrayLike) -> Array:
     return array
 
 
-def check_bits(bits: int) -> int:
-    if type(bits) is bool or not isinstance(bits, int | np.integer) or bits not in (4, 8):
-        raise ValueError(f"bits must be 8 or 4, got {bits!r}")
-    return int(bits)
-
-
 def code_range(bits: int, signed: bool) -> Range:
     return Range(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if signed else Range(0, 2**bits - 1)

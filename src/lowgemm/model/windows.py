@@ -19,9 +19,14 @@ MAX_EXTENT = 2**31 - 1  # of a stride, a dilation or a padding, so that no addre
 _MAX_DEPTHWISE_SIDE = 128  # of a window: the depthwise tile unrolls its columns
 
 
+def _for_each_axis(given: Any) -> tuple[Any, ...]:
+    is_sequence = isinstance(given, list | tuple | range) or getattr(given, "ndim", 0)
+    return tuple(given) if is_sequence else (given, given)
+
+
 def pair(name: str, given: Any, least: int = 1) -> Pair:
     """From one number for both axes, or one for each."""
-    values = tuple(given) if isinstance(given, list | tuple) or np.ndim(given) else (given, given)
+    values = _for_each_axis(given)
     if len(values) != 2:
         raise ValueError(f"{name} must be a number or a pair, got {given!r}")
     first, second = (count(name, x) for x in values)
@@ -36,7 +41,7 @@ def checked_padding(given: Any) -> tuple[Pair, Pair] | str:
         if given not in ("valid", "same"):
             raise ValueError(f'padding must be numbers, "valid" or "same", got {given!r}')
         return given if given == "same" else ((0, 0), (0, 0))
-    axes = tuple(given) if isinstance(given, list | tuple) or np.ndim(given) else (given, given)
+    axes = _for_each_axis(given)
     if len(axes) != 2:
         raise ValueError(
             f"padding must be a number, a pair or ((top, bottom), (left, right)), got {given!r}"
