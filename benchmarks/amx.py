@@ -11,6 +11,7 @@ import numpy as np
 
 import lowgemm as lg
 from lowgemm.bench import peers
+from lowgemm.bench.case import integers
 from lowgemm.dispatch.tuning import measure
 
 # M, N and K. The few rows are around where AMX takes over from VNNI.
@@ -26,7 +27,7 @@ SETTLE_SECONDS = 0.05  # for the last contender's workers to stop spinning
 def contenders(m, n, k, torch):
     """torch takes plain operands, so the ratio is for those. A packed B is shown as well."""
     rng = np.random.default_rng(0)
-    a, b = peers.integers(rng, np.int8, m, k), peers.integers(rng, np.int8, k, n)
+    a, b = integers(np.int8, m, k), peers.integers(rng, np.int8, k, n)
     packed, by_columns = lg.pack(b), np.asfortranarray(b)
     calls = {
         "amx": lambda: lg.matmul(a, b, kernel="amx"),

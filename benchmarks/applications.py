@@ -9,20 +9,16 @@
 import argparse
 import contextlib
 import random
-import sys
-import tempfile
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pydoc_data.topics import topics
 
-sys.modules["openvino_telemetry"] = None  # so that OpenVINO sends no usage statistics
+import lowgemm as lg
+from lowgemm.bench import peers
+from lowgemm.bench.models import ctranslate2_worker, runtimes
 
 MINILM, WHISPER = "sentence-transformers/all-MiniLM-L6-v2", "openai/whisper-tiny"
 TOKENS = 64
-START = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
-_worker = {}
 
 
 def race(calls, rounds):
@@ -42,6 +38,7 @@ def encode(threads):
 
     import lowgemm.torch
 
+    peers.module("openvino")
     words, rng = " ".join(topics.values()).split(), random.Random(0)
     starts = rng.sample(range(len(words) - 40), 3000)
     sentences = [" ".join(words[x : x + rng.randint(3, 40)]) for x in starts]
@@ -56,26 +53,7 @@ def encode(threads):
     print(f"least cosine {(made['lowgemm'] * made['OpenVINO']).sum(1).min():.4f}; {graphs} graphs")
 
 
-def in_ctranslate2(path, threads, features, end):
-    """In a process without torch: sharing its OpenMP runtime would slow both."""
-    sys.modules["torch"] = sys.modules["transformers"] = None
-    import ctranslate2
-
-    if not _worker:
-        _worker[0] = ctranslate2.models.Whisper(path, compute_type="int8", intra_threads=threads)
-    # Its limit on the length counts the start, and is then halved.
-    [result] = _worker[0].generate(
-        ctranslate2.StorageView.from_array(features),
-        [START],
-        beam_size=1,
-        max_length=2 * TOKENS,
-        suppress_tokens=[-1, end],
-    )
-    assert len(result.sequences_ids[0]) == TOKENS
-
-
 def transcribe(threads):
-    import ctranslate2
     import numpy as np
     import torch
     import transformers
@@ -90,13 +68,11 @@ def transcribe(threads):
     lowgemm.torch.compile(model)
     settings = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "language": "en"}
     with contextlib.ExitStack() as stack:
-        path = stack.enter_context(tempfile.TemporaryDirectory())
-        ctranslate2.converters.TransformersConverter(WHISPER).convert(path, None, "int8", True)
-        pool = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
-        request = in_ctranslate2, path, threads, features, model.config.eos_token_id
+        ask = runtimes.ctranslate2(stack, "Whisper", WHISPER)
+        request = ctranslate2_worker.transcribe, features, TOKENS, model.config.eos_token_id
         calls = {
             "lowgemm": lambda: model.generate(torch.from_numpy(features), **settings),
-            "CTranslate2": lambda: pool.submit(*request).result(),
+            "CTranslate2": lambda: ask(*request),
         }
         race(calls, 8)
 
@@ -112,6 +88,7 @@ def main():
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
+    lg.set_num_threads(args.threads)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

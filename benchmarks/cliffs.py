@@ -13,12 +13,13 @@ import warnings
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 
 import lowgemm as lg
 import lowgemm.torch
 from lowgemm import reference
-from lowgemm.bench import peers
+from lowgemm.bench import graph_peers, peers
+from lowgemm.bench.case import integers
+from lowgemm.bench.jobs import JOBS
 from lowgemm.compat import mkldnn
 from lowgemm.dispatch import tuning
 
@@ -43,7 +44,7 @@ def sizes(rng):
 def operand(rng, rows, columns, order=None):
     order = order or rng.choice(["C", "C", "F", "F", "padded", "strided"])
     width = {"padded": 1 << columns.bit_length(), "strided": 2 * columns}.get(order, columns)
-    x = peers.integers(rng, np.int8, rows, width)
+    x = integers(np.int8, rows, width)
     return (
         np.asfortranarray(x)
         if order == "F"
@@ -64,7 +65,7 @@ def products(a, b):
             np.ascontiguousarray(a), np.ascontiguousarray(b)
         )()
     # onnxruntime is given a shifted copy of A, which would spare it the cost of a view.
-    return calls | ({"ort": peers.onnx_int8(a, b, "ab")} if a.flags.c_contiguous else {})
+    return calls | ({"ort": graph_peers.onnx_int8(a, b, "ab")} if a.flags.c_contiguous else {})
 
 
 def plain(rng, m, n, k):
@@ -83,8 +84,8 @@ def tensors(rng, m, n, k):
 def staged(rng, m, n, k):
     a, b, scale = operand(rng, m, k), operand(rng, k, n), rng.uniform(1e-4, 1e-3, n)
     zeros = {
-        "a_zero": peers.integers(rng, np.int8, m, 1),
-        "b_zero": peers.integers(rng, np.int8, n),
+        "a_zero": integers(np.int8, m, 1),
+        "b_zero": integers(np.int8, n),
     }
     zeros = dict(itertools.compress(zeros.items(), rng.integers(2, size=2)))
     stages = [
@@ -156,29 +157,82 @@ def layer(rng, m, n, k):
     return f"{m} x {n} x {k}", lambda: ours(x), {"torch": lambda: theirs(x)}
 
 
+def from_job(name, shape_of):
+    """A job of `lowgemm bench`, at a shape that it was not tuned on."""
+
+    def kind(rng, m, n, k):
+        case = JOBS[name].make(*(shape := shape_of(rng, m, n, k)))
+        return "x".join(map(str, shape)), case.ours, case.right_peers()
+
+    kind.__name__ = name
+    return kind
+
+
+def image(rng, m, n, k):
+    window, stride = int(rng.choice([1, 3, 3, 5])), int(rng.choice([1, 1, 2]))
+    return math.isqrt(m) + 2, min(k, 512), min(n, 512), window, stride
+
+
+def filtered_search(rng, m, n, k):
+    queries, corpus = integers(np.int8, min(m, 64), k), integers(np.int8, 20 * n, k)
+    where = rng.random(len(corpus)) < rng.choice([0.02, 0.3, 0.9])
+    where[:10] = True
+    floats, rows = torch.from_numpy(queries).float(), torch.from_numpy(corpus).float()
+    return (
+        f"{len(queries)} x {where.sum()} of {len(corpus)} x {k}",
+        lambda: lg.topk(queries, corpus, 10, where=where)[0],
+        {"torch": lambda: (floats @ rows[torch.from_numpy(where)].T).topk(10).values},
+    )
+
+
+def compiled(rng, m, n, k):
+    torch._dynamo.reset()
+    layers = torch.nn.LayerNorm(k), torch.nn.Linear(k, n), torch.nn.GELU(), torch.nn.Linear(n, k)
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(m, k)
+    theirs, ours = torch.ao.quantization.quantize_dynamic(model), lowgemm.torch.compile(model)
+    return f"{m} x {n} x {k}", lambda: ours(x), {"torch": lambda: theirs(x)}
+
+
+BYTES = (plain, plain, plain, staged, staged, tensors, new_shapes, cold_weights, compat, layer)
+SHAPES = dict.fromkeys(
+    ("bfloat16", "float8", "float64", "mixed", "ternary", "boolean"), lambda rng, *sizes: sizes
+) | {
+    "subbyte": lambda rng, *sizes: (int(rng.choice([2, 4])), *sizes),
+    "linear4": lambda rng, m, n, k: (m, n, -(-k // 32) * 32),
+    "hamming": lambda rng, m, n, k: (min(m, 64), 20 * n, -(-k // 64) * 64),
+    "conv": image,
+    "depthwise": lambda rng, *sizes: (
+        (x := image(rng, *sizes))[0],
+        x[1] + 1,
+        3 + x[3] // 4 * 2,
+        x[4],
+    ),
+    "attention": lambda rng, m, n, k: (1, k % 8 + 1, min(m, 999), min(n, 999), 16 * (k % 7 + 1)),
+}
+OTHERS = (*itertools.starmap(from_job, SHAPES.items()), filtered_search, compiled)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="KIND", help="default: all")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only-torch", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    threadpool_limits(1)
-    torch.set_num_threads(1)
+    peers.limit_threads(1)
     torch.set_grad_enabled(False)
     rng, ratios, slowdowns = np.random.default_rng(args.seed), [], []
-    kinds = (plain, plain, plain, staged, staged, tensors, new_shapes, cold_weights, compat, layer)
+    kinds = [x for x in BYTES + OTHERS if x.__name__ in args.kinds or not args.kinds]
     for kind in itertools.islice(itertools.cycle(kinds), args.count):
         lg.set_num_threads(1)
         what, ours, theirs = kind(rng, *sizes(rng))
         result = np.array(ours())
         # torch saturates under an AVX2 cap, and its layer is inexact; both still set the pace.
-        exact = kind is not layer and not args.only_torch
-        theirs = {
-            n: x
-            for n, x in theirs.items()
-            if (np.array_equal(x(), result) if exact else n == "torch")
-        }
+        if args.only_torch:
+            theirs = {name: x for name, x in theirs.items() if name.startswith("torch")}
+        elif kind in BYTES and kind is not layer:
+            theirs = {name: x for name, x in theirs.items() if np.array_equal(x(), result)}
         if not theirs:
             print(f"no peer is right on {kind.__name__} {what}")
             continue

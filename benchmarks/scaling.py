@@ -9,14 +9,14 @@ import sys
 import numpy as np
 
 import lowgemm as lg
-from lowgemm.bench import peers
+from lowgemm.bench.case import integers
 from lowgemm.dispatch.tuning import measure
 
 
 def jobs(size):
     """Each one's name and call. `size` is the side of the largest matrix."""
     rng = np.random.default_rng(0)
-    int8 = functools.partial(peers.integers, rng, np.int8)
+    int8 = functools.partial(integers, np.int8)
     for side in (size, size // 4, size // 16):
         yield (
             f"int8, {side} cubed",

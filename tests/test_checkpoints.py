@@ -10,6 +10,7 @@ from zoo import assert_near, built, tokens
 torch, lt = originals.module("torch"), originals.module("lowgemm.torch")
 transformers, tools = originals.module("transformers"), originals.module("other_tools")
 
+originals.module("gguf")
 pytestmark = pytest.mark.usefixtures("inference")
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # K-quants have blocks of 256
 

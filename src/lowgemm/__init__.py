@@ -1,4 +1,22 @@
-"""Exact, fast, low-precision matrix multiplication."""
+"""Exact, fast, low-precision matrix multiplication.
+
+Multiplying
+    matmul(a, b)              a @ b, exact for integers, with zero points, a bias and a stage
+    pack(b), Bits(data, bits) an operand that is reused, and one of 1, 2 or 4 bits
+    Requantize, Dequantize    stages, which turn sums into bytes or floats inside the kernel
+    conv2d(x, w)              the same on the windows of images
+    attention(q, k, v)        softmax(q @ k.mT * scale) @ v
+    topk(queries, corpus, k)  each query's best rows
+
+Layers and models
+    Linear, Conv2d            floats in and out, int8 inside, with no calibration data
+    quantize(x)               floats as integers with scales
+    lowgemm.torch             compile(model) and quantize(model), for PyTorch
+
+Control
+    plan(a, b)                shows and fixes the choice of kernel
+    set_num_threads(n)        the most threads for one call
+"""
 
 import importlib
 import sys

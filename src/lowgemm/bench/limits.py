@@ -63,6 +63,8 @@ def peak(family: str) -> float:
     offered = [
         (x, dot) for x in isa.usable() for dot in x.dots if dot.name == name and not dot.tiled_only
     ]
+    if not offered:  # such values are widened
+        return peak("float32")
     each, dot = offered[0]
     chains = 14 // dot.registers
     [seconds] = measure([_callable(Peak(each.target, dot, chains), 4096, _STEPS)], 10)

@@ -3,65 +3,45 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
+import os
 import statistics
-import time
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import lowgemm as lg
-from lowgemm.bench import chart, limits, peers
-from lowgemm.bench.jobs import JOBS, Case
-from lowgemm.cli import info
+from lowgemm.bench import chart, limits, peers, timing
+from lowgemm.bench.jobs import JOBS
+from lowgemm.cli import bench_models, info
 from lowgemm.cpu.codegen import compiler
-from lowgemm.dispatch.tuning import measure
 
-_ROUNDS = 3
-_SETTLE_SECONDS = 0.12  # for the last contender's workers to stop spinning
+# These would hold NumPy's BLAS to the kernels of another CPU, which flatters us.
+_HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"default: all of {', '.join(JOBS)}")
+    parser.add_argument(
+        "jobs",
+        nargs="*",
+        metavar="JOB",
+        help=f"default: all of {', '.join(JOBS)}. Or `models`, and any of its cases",
+    )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="write an SVG chart there")
 
 
-def _limit_peers(threads: int) -> None:
-    for name in peers.NAMES:
-        with contextlib.suppress(ImportError):
-            getattr(peers.module(name), "set_num_threads", int)(threads)
-    threadpool_limits(threads)
-
-
-def _is_right(case: Case, call: peers.Contender) -> bool:
-    result = call()
-    result = np.asarray(result.int_repr() if getattr(result, "is_quantized", False) else result)
-    error, size = np.linalg.norm(result - case.expected), np.linalg.norm(case.expected)
-    return bool(error <= case.error * size)
-
-
 def _row(job: str, shape: str, threads: int) -> dict[str, Any]:
     case = JOBS[job].make(*map(int, shape.split("x")))
-    if not _is_right(case, case.ours):
+    if not case.is_right(case.ours):
         raise ValueError(f"lowgemm is wrong on {job} {shape}; please report `lowgemm verify`")
-    calls = {"lowgemm": case.ours}
-    for name, make in case.peers.items():
-        with contextlib.suppress(ImportError):
-            call = make()
-            calls |= {name: call} if _is_right(case, call) else {}
-    times = dict.fromkeys(calls, np.inf)
-    for _ in range(_ROUNDS):
-        for name, call in calls.items():
-            time.sleep(_SETTLE_SECONDS * (threads > 1))
-            rounds = 1 if times[name] > 10 * times["lowgemm"] else 5
-            times[name] = min(times[name], *measure([call], rounds))
+    calls = {"lowgemm": case.ours} | case.right_peers()
+    times = timing.best_times(calls, 0.005)
     floor = limits.floor(case.family, case.products, case.nbytes, threads)
     ours = times.pop("lowgemm")
     best = min(times, key=times.__getitem__, default=None)
@@ -70,35 +50,52 @@ def _row(job: str, shape: str, threads: int) -> dict[str, Any]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if unknown := set(arguments.jobs) - set(JOBS):
-        raise ValueError(f"there is no job {min(unknown)!r}; choose from {', '.join(JOBS)}")
+    if any(name in os.environ for name in _HANDICAPS):  # NumPy has already read them
+        fair = {name: x for name, x in os.environ.items() if name not in _HANDICAPS}
+        return subprocess.run(
+            [sys.executable, "-m", "lowgemm", *arguments.argv], env=fair
+        ).returncode
     lg.set_num_threads(arguments.threads)
+    peers.limit_threads(threads := lg.get_num_threads())
+    setting = f"{compiler.host_cpu()}, {threads} thread{'s' * (threads > 1)}"
+    with warnings.catch_warnings(action="ignore"):  # peers announce their deprecations
+        if arguments.jobs[:1] == ["models"]:
+            figures, picture = bench_models.run(arguments.jobs[1:], setting)
+        else:
+            figures, picture = _run_jobs(arguments.jobs, setting)
+    if arguments.json:
+        figures = {"cpu": compiler.host_cpu(), "threads": threads} | figures
+        arguments.json.write_text(json.dumps(figures, indent=1))
+    if arguments.chart:
+        arguments.chart.write_text(picture)
+    return 0
+
+
+def _run_jobs(names: list[str], setting: str) -> tuple[dict[str, Any], str]:
+    """Returns the figures and a chart."""
+    if unknown := set(names) - set(JOBS):
+        raise ValueError(f"there is no job {min(unknown)!r}; choose from {', '.join(JOBS)}")
     threads, rows = lg.get_num_threads(), []
-    _limit_peers(threads)
     machine = {f"{name} GOP/s": 2e-9 * limits.peak(name) for name in ("int8", "float32")}
     machine |= {f"GB/s over {size} MB": 1e-9 * limits.bandwidth(size << 20) for size in (8, 128)}
     rates = ", ".join(f"{x:.0f} {name}" for name, x in machine.items())
     print(f"{info.report()}\none core: {rates}")
-    print(f"\n{'job':12}{'shape':16}{'us':>10}{'floor':>10}{'speed-up':>10}  fastest right peer")
-    cases = [(job, shape) for job in arguments.jobs or JOBS for shape in JOBS[job].shapes.split()]
-    with warnings.catch_warnings(action="ignore"):  # peers announce their deprecations
-        for job, shape in tqdm(cases, unit="shape", leave=False, disable=None):
+    print(f"\n{'job':12}{'shape':20}{'us':>10}{'floor':>10}{'speed-up':>10}  fastest right peer")
+    cases = [(job, shape) for job in names or JOBS for shape in JOBS[job].shapes.split()]
+    for job, shape in tqdm(cases, unit="shape", leave=False, disable=None):
+        try:
             rows.append(row := _row(job, shape, threads))
-            against = f"{row['ratio']:9.2f}x  {row['best']}" if row["best"] else "  no peer"
-            times = f"{1e6 * row['seconds']:10.1f}{1e6 * row['floor']:10.1f}"
-            tqdm.write(f"{job:12}{shape:16}{times}{against}")
+        except ModuleNotFoundError as error:  # the one that has the job's type
+            tqdm.write(f"{job:12}{shape:20}needs {error.name}")
+            continue
+        against = f"{row['ratio']:9.2f}x  {row['best']}" if row["best"] else "  no peer"
+        times = f"{1e6 * row['seconds']:10.1f}{1e6 * row['floor']:10.1f}"
+        tqdm.write(f"{job:12}{shape:20}{times}{against}")
 
     by_job = {job: [x["ratio"] for x in rows if x["job"] == job and x["best"]] for job in JOBS}
     ratios = {job: statistics.geometric_mean(found) for job, found in by_job.items() if found}
     overall = statistics.geometric_mean(ratios.values()) if ratios else None
     print("\n" + ", ".join(f"{job} {ratio:.2f}x" for job, ratio in ratios.items()))
-    title = f"{compiler.host_cpu()}, {threads} thread{'s' * (threads > 1)}"
-    title += f": {overall:.2f}x the fastest peer" if overall else ""
-    print(title)
-    if arguments.json:
-        setting = {"cpu": compiler.host_cpu(), "threads": threads, "one core": machine}
-        figures = {"overall": overall, "jobs": ratios, "shapes": rows}
-        arguments.json.write_text(json.dumps(setting | figures, indent=1))
-    if arguments.chart:
-        arguments.chart.write_text(chart.svg(title, ratios))
-    return 0
+    print(title := setting + (f": {overall:.2f}x the fastest peer" if overall else ""))
+    figures = {"one core": machine, "overall": overall, "jobs": ratios, "shapes": rows}
+    return figures, chart.speed_ups(title, ratios)
