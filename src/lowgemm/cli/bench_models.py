@@ -18,7 +18,8 @@ def _row(name: str) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         for runtime, make in CASES[name](stack).items():
             with contextlib.suppress(ImportError):
-                entries[runtime] = make()
+                entries[runtime] = entry = make()
+                entry.call()
         times = timing.best_times({runtime: x.call for runtime, x in entries.items()}, 0.3)
     results = {
         x: {"seconds": times[x], "error": entries[x].error}

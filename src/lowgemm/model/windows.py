@@ -20,7 +20,7 @@ _MAX_DEPTHWISE_SIDE = 128  # of a window: the depthwise tile unrolls its columns
 
 
 def _for_each_axis(given: Any) -> tuple[Any, ...]:
-    is_sequence = isinstance(given, list | tuple | range) or getattr(given, "ndim", 0)
+    is_sequence = isinstance(given, list | tuple | range) or getattr(given, "ndim", None)
     return tuple(given) if is_sequence else (given, given)
 
 
