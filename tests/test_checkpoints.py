@@ -51,6 +51,7 @@ def test_the_types_that_gguf_writes(kind, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("Q4_K_M", {4, 6}), ("Q5_K_M", {5, 6}), ("Q6_K", {6})])
+@pytest.mark.thorough
 def test_the_types_that_llama_cpp_writes(kind, bits, tmp_path):
     if not shutil.which("llama-quantize"):
         originals.missing("llama.cpp")
@@ -70,6 +71,7 @@ def test_the_types_that_llama_cpp_writes(kind, bits, tmp_path):
 
 @pytest.mark.parametrize("kind", ["F32", "BF16", "Q8_0"])
 @pytest.mark.parametrize("name", ["Llama", "Qwen2", "Qwen3", "Qwen3Moe"])
+@pytest.mark.thorough
 def test_each_architecture_gives_the_model_that_was_written(name, kind, tmp_path):
     original, ids = lively(name), torch.randint(0, 100, (2, 30))
     tools.write_gguf(original, tmp_path / "a.gguf", kind)

@@ -232,3 +232,26 @@ def test_packed(layout, types):
 def test_any_kernel_takes_a_packed_operand(kernel):
     a, b = values(seeded(), np.int8, 5, 40), values(seeded(1), np.int8, 40, 50)
     check(kernel, a, lg.pack(b))
+
+
+@pytest.mark.parametrize(
+    ("a_span", "b_span", "dtype"),
+    [
+        ((-128, 127), (-128, 127), np.int8),
+        ((-128, 127), (-64, 63), np.int8),
+        ((-64, 63), (-64, 63), np.int8),
+        ((0, 255), (0, 63), np.uint8),
+        ((-128, 127), (-8, 7), np.int8),
+        ((0, 255), (0, 15), np.uint8),
+        ((-128, 127), (-2, 1), np.int8),
+    ],
+)
+def test_a_packed_operand_at_the_ends_of_its_span(a_span, b_span, dtype):
+    """Small values are added up in int16 on AVX2, and one row takes several panels at once."""
+    rng = seeded(a_span, b_span)
+    for m, n, k in [(1, 64, 8), (1, 211, 1003), (3, 70, 77), (300, 300, 301)]:
+        a, b = rng.choice(a_span, (m, k)).astype(dtype), rng.choice(b_span, (k, n)).astype(dtype)
+        a[0], b[:, 0], b[:, 1] = a_span[1], *b_span
+        for options in ({}, {"a_zero": 3, "output": lg.Requantize(rng.random(n) / 9999)}):
+            expected = reference.matmul(a, b, **options)
+            assert_array_equal(lg.matmul(placed(a), lg.pack(b), **options), expected, strict=True)

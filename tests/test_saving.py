@@ -119,6 +119,7 @@ def test_importing_is_enough_in_either_order(order, tmp_path):
     assert python(code, FOLDER=tmp_path) == f"{order.startswith('transformers')} 7"
 
 
+@pytest.mark.thorough
 def test_a_sentence_transformer_round_trips(tmp_path):
     library = originals.module("sentence_transformers")
     try:
@@ -227,6 +228,7 @@ def test_tying_again_keeps_one_copy_and_resizing_works_or_says_why_not():
 
 
 @pytest.mark.parametrize(("name", "head"), [("Llama", "ForCausalLM"), ("GPT2", "LMHeadModel")])
+@pytest.mark.thorough
 def test_adapters_stay_in_float(name, head, tmp_path):
     peft, inputs = originals.module("peft"), tokens(2, 9)
     config = peft.LoraConfig(

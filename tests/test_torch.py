@@ -271,6 +271,7 @@ def small_bert():
     return model
 
 
+@pytest.mark.thorough
 def test_from_pretrained_never_gives_random_weights(tmp_path):
     for name in ("", "bert.encoder.layer.0.output", "cls"):
         model = small_bert()

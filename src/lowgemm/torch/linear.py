@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowgemm.api.adapters import run as run_product
+from lowgemm.api.conditioning import float_matrix
 from lowgemm.api.linear import Linear
 from lowgemm.model.call import Context
 from lowgemm.model.formats import Array
@@ -29,8 +30,8 @@ def _probe(depth: int) -> Array:
 def probe_errors(weight: Tensor, run: Callable[[Array, Context], Array]) -> Tensor:
     """Each output's root mean square error. On one thread, as layers are made side by side."""
     probe, context = _probe(weight.shape[1]), context_for(1)
-    exact = run_product(context, probe, weight.T, None, 0, 0, None, None)
-    errors = run(probe, context) - np.asarray(exact)
+    exact = run_product(context, probe, float_matrix(weight).T, None, 0, 0, None, None)
+    errors = run(probe, context) - exact
     return torch.from_numpy(
         np.sqrt(np.einsum("ij,ij->j", errors, errors, dtype="f8") / _PROBE_ROWS)
     )

@@ -187,7 +187,11 @@ class Popcount(Tiled):
         a_middle, b_middle = (int(bool(x and x.high > 1)) for x in problem.spans)
         b_least = 0 if planes == 1 else b_middle - 1
         storage = plain.storage or panels.Storage(dot, I8)
-        tile: dict[str, Any] = vars(plain.tile) | {"folds": bool(a_middle), "prefetches": False}
+        tile: dict[str, Any] = vars(plain.tile) | {
+            "folds": bool(a_middle),
+            "prefetches": False,
+            "panels": 1,
+        }
         is_direct = plain.pack_a.order is Order.ALONG_LINES
         rows = plain.pack_a.reader if is_direct else Reader.plain(I8)
         summing = bool(a_middle or problem.a_zero)

@@ -7,7 +7,7 @@ needs the whole row, so a linear layer does that once, for a block of rows that 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from lowgemm.cpu import host, isa
@@ -27,7 +27,7 @@ from lowgemm.cpu.methods.schedule import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.methods.tile import Onward, Tile, strips
+from lowgemm.cpu.methods.tile import Onward, Tile, panels_for, strips
 from lowgemm.cpu.methods.tiled import MAX_COLUMNS
 from lowgemm.cpu.operands import grouped, panels
 from lowgemm.cpu.operands.packing import Lines, Order, Pack
@@ -77,9 +77,16 @@ class StreamDriver(Driver):
                         row_terms=task.row_terms + row * self.term_bytes,
                         column_sums=b + (task.block.column + column) * dot.line_sums.itemsize,
                     )
-                    with f.loop(0, patch.columns, width) as start:
+                    # A tile that takes several panels at once gets a whole patch of them.
+                    is_whole = patch.columns.eq(together) & rows.eq(1)
+                    step = (
+                        is_whole.select(together, width)
+                        if getattr(tile, "panels", 1) > 1
+                        else width
+                    )
+                    with f.loop(0, patch.columns, step) as start:
                         part = patch.part(
-                            dot, f.constant(0), rows, start, (patch.columns - start).min(width)
+                            dot, f.constant(0), rows, start, (patch.columns - start).min(step)
                         )
                         self._multiply_tile(f, task, b, part, part.column - first)
                     task.finish(item, patch)
@@ -128,7 +135,8 @@ class StreamDriver(Driver):
         pace = (patch.rows * dot.columns).ceil_div(task.rows)
         next_chunk = (task.rows > dot.rows).select(task.current.chunk * task.k, NEAR_BYTES)
         ahead = panel + next_chunk + patch.row * dot.columns // task.rows * task.k
-        return Onward.single(task.f)._replace(ahead=ahead, pace=pace)
+        stride = round_up(task.k, dot.group) * dot.columns
+        return Onward.single(task.f)._replace(panel_stride=stride, ahead=ahead, pace=pace)
 
 
 class Streaming(CpuKernel):
@@ -201,6 +209,7 @@ class Streaming(CpuKernel):
             kept = panels.element_format(b.values)
             readers = Reader.plain(I7 if a.values == I7 else a.result), Reader(kept, kept, b.result)
             tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=True)
+            tile = replace(tile, panels=panels_for(dot, problem.m))
         return StreamDriver(
             target=target,
             dot=dot,

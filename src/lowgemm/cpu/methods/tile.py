@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import I7, I32, integer
+
+_CHAINS = 8  # independent sums, that keep two pipes with a latency of four busy
+_PANEL_AHEAD = 1024  # bytes
+
+
+def panels_for(dot: Dot, rows: int) -> int:
+    """One row by a narrow panel has too few sums to hide the dot's latency."""
+    is_narrow = dot.vectors <= 2 and dot.registers == 1 and not (dot.by_lane or dot.own_tile)
+    return _CHAINS // dot.vectors if rows == 1 and is_narrow else 1
 
 
 def store_sums(
@@ -79,6 +89,7 @@ class Tile(Routine):
     b: Reader
     folds: bool  # whether sums start from `weight` times the column sums
     prefetches: bool
+    panels: int = field(default=1, kw_only=True)  # that a single row takes at once
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -92,6 +103,8 @@ class Tile(Routine):
         if dot.own_tile:
             with self.each_tile(f, whole, onward) as (t, _):
                 return dot.emit_tile(f, t, self.a.result, self.b.result)
+        if self.panels > 1:
+            whole = self._several_panels(f, whole, onward)
         rows, columns = whole.rows.min(dot.rows), whole.columns.min(dot.columns)
         heights = self.heights()
         shape = (rows - 1) * dot.vectors + (columns - 1) // dot.lanes
@@ -102,6 +115,31 @@ class Tile(Routine):
             may_repeat = height == dot.rows, width == dot.vectors
             with self.each_tile(f, whole, onward, *may_repeat) as parts:
                 self._multiply(f, *parts, height, width)
+
+    def _several_panels(self, f: Function, whole: TileCall, onward: Onward) -> TileCall:
+        """Returns the rest of the call, if there is any."""
+        dot, span = self.dot, self.panels * self.dot.columns
+
+        def onwards_from(column: Value) -> TileCall:
+            return whole._replace(
+                columns=whole.columns - column,
+                panel=whole.panel + column // dot.columns * onward.panel_stride,
+                sums=whole.sums + column * dot.sums.itemsize,
+                column_sums=whole.column_sums + column * dot.line_sums.itemsize,
+            )
+
+        done = whole.rows.eq(1).select(whole.columns - whole.columns % span, 0)
+        with f.loop(0, done, span) as column:
+            some = onwards_from(column)._replace(columns=f.constant(span))
+            self._multiply(f, some, onward, 1, self.panels * dot.vectors)
+        with f.when(done.eq(whole.columns)):
+            f.ret()
+        return onwards_from(done)
+
+    def places(self, t: TileCall, onward: Onward, width: int) -> list[tuple[Value, int, int]]:
+        """For each vector of B: its panel, how many vectors that has, and which of them it is."""
+        each = min(width, self.dot.vectors)
+        return [(t.panel + onward.panel_stride * (v // each), each, v % each) for v in range(width)]
 
     @contextmanager
     def each_tile(
@@ -167,19 +205,27 @@ class Tile(Routine):
         """The loop over K."""
         dot, size, width = self.dot, self.b.stored.itemsize, len(accs[0])
 
+        def columns(k: Value) -> Iterator[Value]:
+            addresses = [
+                panel + k * (vectors * dot.lanes * size) + v * dot.elements * size
+                for panel, vectors, v in self.places(t, onward, width)
+            ]
+            for address in addresses[:: dot.vectors] if width > dot.vectors else ():
+                f.prefetch(address + _PANEL_AHEAD)
+            return (self.b.load(f, x, dot.elements) for x in addresses)
+
         def step(to: list[list[Variable]], k: Value) -> None:
-            group = t.panel + k * (width * dot.lanes * size)
-            addresses = (group + v * dot.elements * size for v in range(width))
-            self.step(f, t, height, to, k, (self.b.load(f, x, dot.elements) for x in addresses))
+            self.step(f, t, height, to, k, columns(k))
 
         # A column of single vectors has too few sums to hide the dot's latency, so it takes two
         # groups at a time. Floats must be summed in the same order by every tile.
         paired = f.constant(0)
-        if self.a.values == I7:
+        if self.a.values == I7 and width <= dot.vectors:
             paired = t.depth - t.depth % (2 * dot.group)
             with f.loop(0, paired, 2 * dot.group) as k:
                 self.prefetch(f, onward, k)
-                self._two_steps(f, t, height, accs, [k, k + dot.group])
+                both = zip(columns(k), columns(k + dot.group), strict=True)
+                self.steps_in_words(f, t, height, accs, k, list(both))  # 4 * 127 * 64 fits
         elif width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in accs]
             paired = t.depth - t.depth % (2 * dot.group)
@@ -190,24 +236,27 @@ class Tile(Routine):
             for [acc], [other] in zip(accs, others, strict=True):
                 acc.set(acc + other)
         with f.loop(paired, t.depth, dot.group) as k:
-            self.prefetch(f, onward, k)
+            if width <= dot.vectors:
+                self.prefetch(f, onward, k)
             step(accs, k)
 
-    def _two_steps(
-        self, f: Function, t: TileCall, height: int, accs: list[list[Variable]], depths: list[Value]
+    def steps_in_words(
+        self,
+        f: Function,
+        t: TileCall,
+        height: int,
+        accs: list[list[Variable]],
+        k: Value,
+        columns: Sequence[Sequence[Value]],
     ) -> None:
-        dot, width = self.dot, len(accs[0])
-        groups = [t.panel + k * (width * dot.lanes) for k in depths]
-        columns = [
-            [self.b.load(f, x + v * dot.elements, dot.elements) for x in groups]
-            for v in range(width)
-        ]
+        """Multiply several groups of K, whose products are so small that int16 holds their sum."""
+        dot, depths = self.dot, (k + n * self.dot.group for n in range(len(columns[0])))
         for row, *factors in zip(
-            accs, *(self.factors(f, t, height, k) for k in depths), strict=True
+            accs, *(self.factors(f, t, height, x) for x in depths), strict=True
         ):
             for acc, column in zip(row, columns, strict=True):
-                first, second = (dot.narrow_step(f, *x) for x in zip(factors, column, strict=True))
-                acc.set(acc + dot.widened(f, first + second))  # 4 * 127 * 64 fits int16
+                words = (dot.narrow_step(f, *x) for x in zip(factors, column, strict=True))
+                acc.set(acc + dot.widened(f, functools.reduce(Value.__add__, words)))
 
     def step(
         self,

@@ -25,7 +25,7 @@ from lowgemm.cpu.methods.schedule import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.methods.tile import Tile
+from lowgemm.cpu.methods.tile import Tile, panels_for
 from lowgemm.cpu.methods.tiled_driver import TiledDriver
 from lowgemm.cpu.methods.unpacking_tile import MOST_ROWS, UnpackingTile
 from lowgemm.cpu.operands import panels
@@ -34,7 +34,7 @@ from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.unpacking import ExpandPanel, PanelReader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import I8, SMALL_PAIRS, TINY_FLOATS
+from lowgemm.model.formats import I7, I8, SMALL_PAIRS, TINY_FLOATS
 from lowgemm.model.geometry import Step
 from lowgemm.model.problem import SIZE_CLASSES, Problem
 
@@ -82,6 +82,12 @@ class Tiled(CpuKernel):
         alike = (dot.lanes, dot.columns) == (source.lanes, source.columns)
         regroups = dot.sums.is_float and alike and source.group % dot.group == 0
         return regroups or super().fits_packed(problem)
+
+    def readers(self, problem: Problem) -> tuple[Reader, Reader]:
+        """With seven bits in A too, the tile adds two steps before it widens them."""
+        a, b = super().readers(problem)
+        is_small = self.dot.b_values and all(problem.spans) and problem.source == STRIDED
+        return replace(a, values=I7) if is_small and not (a.shift or a.magnitudes) else a, b
 
     def panel_reader(self, problem: Problem) -> PanelReader | None:
         """For a packed B that takes more than one instruction to turn into a factor."""
@@ -191,7 +197,13 @@ class Tiled(CpuKernel):
         deepest = min(room // widest, dot.max_steps * dot.group, self.deepest)
         unit = panels.storage_for(problem).unit if problem.packed else 1
         depth = fit(problem.k, deepest, max(dot.elements, unit))
-        return depth, fit(problem.n, min(room // depth, MAX_COLUMNS), dot.columns)
+        columns = max(min(room // depth, MAX_COLUMNS), self._panels(problem) * dot.columns)
+        return depth, fit(problem.n, columns, dot.columns)
+
+    def _panels(self, problem: Problem) -> int:
+        """That the tile takes at once."""
+        in_place = not self.copies_b(problem) and problem.source == STRIDED
+        return panels_for(self.dot, problem.m) if in_place else 1
 
     def _kept_rows(self, problem: Problem) -> int:
         """How many packed rows of A serve all blocks of B, or 0 if that would save nothing.
@@ -302,9 +314,10 @@ class Tiled(CpuKernel):
         # Multiplies hide L3's latency in a tile. A copy has none, so it prefetches from L3 too.
         far = is_far(problem.m, problem.k, a.stored.itemsize * (1 if in_place else 8))
         prefetches = keeps or (far and pack_a.order is Order.ALONG_LINES)
-        from_band = a if in_place else Reader.plain(a.result)
+        from_band = a if in_place else Reader.plain(I7 if a.values == I7 else a.result)
         folds = bool(a.offset) and not is_widened(dot)  # the correction would not fit int32
         tile = Tile(target, dot, from_band, from_panel, folds=folds, prefetches=prefetches)
+        tile = replace(tile, panels=self._panels(problem))
         if (reader := self.panel_reader(problem)) and not expand:
             tile = UnpackingTile(**vars(tile), panel=reader, height=max(problem.m, 1))
         if epilogue.is_needed(problem, dot):
@@ -312,6 +325,7 @@ class Tiled(CpuKernel):
         # A deep tile can afford a call of its own, and its stores then drain under the next tile.
         triangular = self._is_triangular(problem)
         drains = problem.k >= 32 * dot.group and problem.stores and problem.out.format.itemsize > 1
+        drains &= tile.panels == 1
         return TiledDriver(
             target=target,
             dot=dot,

@@ -27,7 +27,7 @@ class UnpackingTile(Tile):
         dot, unit, width = self.dot, self.panel.storage.unit, len(accs[0])
         # One row has too few sums to hide the dot's latency, so two sets take turns.
         sets = [accs]
-        if height == 1 and unit > dot.group:
+        if height == 1 and unit > dot.group and width <= dot.vectors and not dot.b_values:
             sets.append([[f.variable(dot.for_rows(dot.zero(f))) for _ in range(width)]])
         # One row multiplies the codes as they are, and their offset once for all of its vectors.
         low = self.panel.offset if height == 1 else 0
@@ -35,11 +35,15 @@ class UnpackingTile(Tile):
             sets = [[[*row, f.variable(dot.for_rows(dot.zero(f)))]] for [row] in sets]
         offsets = [f.constant(low, self.panel.result, dot.elements)] * bool(low)
         for span in f.spans(t.depth, [unit], tail=unit):
-            places = ((f.constant(width), span.start, f.constant(v)) for v in range(width))
-            steps = zip(
-                *(self.panel.load(f, t.panel, *place, less=low) for place in places), strict=True
+            loaded = (
+                self.panel.load(f, panel, f.constant(vectors), span.start, f.constant(v), less=low)
+                for panel, vectors, v in self.places(t, onward, width)
             )
-            for n, columns in enumerate(steps):
+            if dot.b_values and span.count is None:  # a unit's codes add up to at most 30
+                whole = [*loaded, *([x] * (unit // dot.group) for x in offsets)]
+                self.steps_in_words(f, t, height, sets[0], span.start, whole)
+                continue
+            for n, columns in enumerate(zip(*loaded, strict=True)):
                 k, is_sure = span.start + n * dot.group, span.count is None or not n
                 with nullcontext() if is_sure else f.when(k < t.depth):
                     self.step(f, t, height, sets[n % len(sets)], k, [*columns, *offsets])

@@ -45,7 +45,7 @@ class Storage(NamedTuple):
 
     @classmethod
     def of(cls, format: Format) -> Storage:
-        return cls(isa.packer(I8 if format.is_sub_byte else format)[1], format)
+        return cls(isa.packer(I7 if format.is_sub_byte else format)[1], format)
 
     @property
     def stacked(self) -> int:

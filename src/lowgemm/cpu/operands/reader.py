@@ -52,7 +52,9 @@ class Reader:
         values = f.convert(values, element_format(self.values))
         if self.magnitudes:
             return abs(values)
-        return f.convert(values ^ 0x80 if self.offset else values, self.result)
+        if self.offset:
+            values = values ^ 0x80 if abs(self.offset) == 128 else values + self.offset
+        return f.convert(values, self.result)
 
     def load(
         self,
