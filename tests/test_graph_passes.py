@@ -155,6 +155,27 @@ def test_attention_that_is_written_out_stores_no_scores(between, is_found):
     assert any("attention" in x.kernel for x in lowgemm_torch.explain(compiled, x, y)) == is_found
 
 
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        (lambda x, y: x * 3, lambda made, y: made + 1),
+        (lambda x, y: x @ y.mT, lambda made, y: made.relu()),
+        (lambda x, y: x @ y.mT, lambda made, y: made.softmax(-1) @ y),
+    ],
+    ids=["formulas", "an epilogue", "attention"],
+)
+def test_nothing_is_fused_across_a_write_to_what_it_reads(first, then):
+    def function(x, y):
+        made = first(x, y)
+        x.add_(y)
+        return then(made, y)
+
+    torch._dynamo.reset()
+    x, y = torch.randn(2, 9, WIDTH)
+    actual = torch.compile(function, backend="lowgemm")(x.clone(), y)
+    torch.testing.assert_close(actual, function(x.clone(), y), atol=1e-4, rtol=0)
+
+
 SPECIAL = [
     0,
     -0.0,

@@ -9,11 +9,12 @@ from support import LAYOUTS, kernels_of, placed, python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api import conditioning
 from lowgemm.api.given_weights import Groups, from_groups
 from lowgemm.cpu import isa
 from lowgemm.dispatch.registry import Preferred
 from lowgemm.model.stages import ACTIVATIONS
-from lowgemm.model.weights import Weights
+from lowgemm.model.weights import Weights, has_small_pairs
 
 STYLES = [{}, {"condition": False}, {"bits": 4}, {"bits": 4, "group": 136}, {"group": 24}]
 STYLES += [{"bits": 5}, {"bits": 6, "group": 48}]
@@ -173,6 +174,24 @@ def test_given_groups_at_the_edges_keep_their_values_and_survive_outliers(bits, 
     x[:, :5] = x[:, 6:64] = 0  # the outlier's own group is lost
     noise = np.linalg.norm(layer(x) - x @ weight.T) / np.linalg.norm(x[:, 6:] @ weight.T[6:])
     assert noise < 0.02 if size != 24 else noise > 0.8
+
+
+@pytest.mark.parametrize("bits", [2, 4, 5, 6])
+@pytest.mark.parametrize("size", [32, 64, 256])
+def test_the_greatest_codes_in_a_group_do_not_wrap(bits, size):
+    codes, ones = np.full((3, 512), 2**bits - 1, np.uint8), np.ones((3, 512 // size))
+    layer = lg.Linear.of(from_groups(Groups(codes, bits, size, ones, 0 * ones), condition=False))
+    x = np.float32([[127], [-127]]).repeat(512, 1)
+    assert_array_equal(layer(x), x @ codes.T)
+
+
+def test_weights_can_be_rounded_to_small_pairs():
+    weight = values(seeded(), "f4", 50, 203)
+    plain, small = (
+        conditioning.from_floats([weight], 8, None, small_pairs=x) for x in (False, True)
+    )
+    assert (has_small_pairs(plain.codes), has_small_pairs(small.codes)) == (False, True)
+    assert error(small.dequantize(), weight) < 1.5 * error(plain.dequantize(), weight)
 
 
 @pytest.mark.parametrize(("bits", "share"), [(8, 0.27), (4, 0.16)])

@@ -131,7 +131,7 @@ def _tables(model: nn.Module, paths: dict[Any, list[str]]) -> set[int]:
 def _input_embeddings(model: Any) -> Any:
     try:
         return model.get_input_embeddings()
-    except NotImplementedError:  # as for a model of images
+    except (NotImplementedError, AttributeError):  # as for a model of images
         return None
 
 
