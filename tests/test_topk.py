@@ -172,3 +172,15 @@ X = np.ones((3, 4), np.int8)
 def test_bad_arguments(arguments, options, error, message):
     with pytest.raises(error, match=message):
         lg.topk(*arguments, **options)
+
+
+@pytest.mark.parametrize("metric", ["hamming", "jaccard"])
+@pytest.mark.parametrize("width", [128, 139, 512])
+def test_long_rows_of_bits_that_start_anywhere_in_a_cache_line(metric, width):
+    rng = seeded(width)
+    for start, rows, count in [(1, 200, 1), (16, 200, 3), (37, 1, 8), (48, 3, 8)]:
+        data = values(rng, np.uint8, (rows + count) * width + 128)
+        both = data[start - data.ctypes.data % 64 + 64 :][: (rows + count) * width]
+        queries, corpus = np.split(both.reshape(-1, width), [count])
+        found = lg.topk(queries, corpus, 5, metric=metric)
+        assert_array_equal(found, reference.topk(queries, corpus, 5, metric))

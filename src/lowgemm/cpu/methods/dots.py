@@ -60,9 +60,10 @@ class Dots(Routine):
         thin, thin_stride, _, thin_count, _ = thin_lines
         sums, sums_stride, wide_sums, first, add = to
         size, line_size = self.dot.sums.itemsize, self.dot.line_sums.itemsize
-        # A lead-in changes the order of summation, which must not depend on where floats lie.
-        exact, lanes = not self.dot.sums.is_float, self.dot.elements
-        lead_in = self.wide.lead_in(f, wide, wide_stride, depth, lanes) if exact else None
+        # A lead-in changes the order of summation, which must not depend on where floats lie. And
+        # it zeroes only the wide lines past its end, which would not cancel the thin lines' bits.
+        aligns, lanes = not self.dot.needs_zeros, self.dot.elements
+        lead_in = self.wide.lead_in(f, wide, wide_stride, depth, lanes) if aligns else None
         # Lines taken far apart make a few long streams, which hardware prefetches best. The sums of
         # neighbours are quicker to store.
         groups = wide_count.ceil_div(_WIDE)
@@ -81,7 +82,7 @@ class Dots(Routine):
                 line, left = wide + w * wide_stride, wide_count - w
                 distances = (apart * i for i in range(1, _WIDE))
                 lines = [line, *(line + (x < left).select(x * wide_stride, 0) for x in distances)]
-                if self.realigns:
+                if self.realigns and aligns:
                     lead_in = self.wide.lead_in(f, line, wide_stride * apart, depth, lanes)
                 accs, totals = self._multiply(f, depth, lines, others, lead_in)
                 corner = sums + w * line_step
