@@ -34,10 +34,8 @@ def compare(name, model, output, describe):
     expected = output(model)
     for bits in (8, 7, 4):
         start, quantized = time.perf_counter(), ours(model, bits)
-        seconds, rows = (
-            time.perf_counter() - start,
-            [x for x in lgt.report(quantized) if x.bits == bits] or lgt.report(quantized),
-        )
+        seconds = time.perf_counter() - start
+        rows = [x for x in lgt.report(quantized) if x.bits == bits] or lgt.report(quantized)
         share = sum(x.nbytes for x in rows) / sum(4 * x.shape[0] * x.shape[1] for x in rows)
         result = describe(output(quantized), expected)
         print(f"{name:40}{bits} bits: {result}; {share:.1%} of float32; made in {seconds:.0f} s")

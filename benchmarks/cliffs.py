@@ -127,10 +127,8 @@ def cold_weights(rng, m, n, k):
     w = w if k > 1 else w.repeat(2, 1)
     a = a if k > 1 else a.repeat(2, 1)  # torch is wrong on transposed vectors
     weights = [w.copy() for _ in range(min(COLD_BYTES // w.size + 1, 64))]
-    ours, theirs = (
-        itertools.cycle([lg.pack(x.T) for x in weights]),
-        itertools.cycle([peers.torch_int8(a, x.T) for x in weights]),
-    )
+    ours = itertools.cycle([lg.pack(x.T) for x in weights])
+    theirs = itertools.cycle([peers.torch_int8(a, x.T) for x in weights])
     return (
         f"{len(a)} x {n} x {k}",
         lambda: lg.matmul(a, next(ours)),

@@ -77,10 +77,8 @@ def time_megdnn():
     formats = [("DEFAULT", 1), ("MK4", 4), ("MK8", 8), ("MK4_DOT", 4)]
     for (name, p), dtype, ta, tb in itertools.product(formats, (np.int8, np.float32), FLAGS, FLAGS):
         block, operator = (p,) * (p > 1), megdnn.MatrixMul(ta, tb, name)
-        a, b = (
-            data(dtype, S // p, S // p, *block * 2),
-            data(dtype, *(S // p, S)[:: 1 - 2 * tb], *block),
-        )
+        a = data(dtype, S // p, S // p, *block * 2)
+        b = data(dtype, *(S // p, S)[:: 1 - 2 * tb], *block)
         c = operator.exec(a, b)
         plain = functools.partial(lg.matmul, view(a, not ta), view(b, not tb), out=view(c, True))
         report(
@@ -104,10 +102,8 @@ def time_arm_gemm():
     a, b, sums = data(np.int8), data(np.int8), view(data(np.int32), True)
     requantize = arm_gemm.Requantize32(data(np.int32, S), 3, 4, 5, -9, 2**30)
     for stage, ta, tb in itertools.product((None, requantize), FLAGS, FLAGS):
-        gemm, c = (
-            arm_gemm.gemm(arm_gemm.GemmArgs(S, S, S, tr_a=ta, tr_b=tb), stage),
-            data("i1" if stage else "i4"),
-        )
+        gemm = arm_gemm.gemm(arm_gemm.GemmArgs(S, S, S, tr_a=ta, tr_b=tb), stage)
+        c = data("i1" if stage else "i4")
         plain = functools.partial(lg.matmul, view(a, not ta), view(b, not tb), out=sums)
         report(
             f"arm_gemm {'Requantize32 ' * bool(stage)}{ta:d}{tb:d}",

@@ -65,10 +65,8 @@ with tempfile.TemporaryDirectory() as folder:
         "Gram matrix", folder, [(2000, 200_000), (2000, 2_000_000)], 3, lambda x: lg.matmul(x, x.T)
     )
 
-a, b = (
-    rng.integers(-128, 128, (47_000, 16), np.int8),
-    rng.integers(-128, 128, (16, 47_000), np.int8),
-)
+a = rng.integers(-128, 128, (47_000, 16), np.int8)
+b = rng.integers(-128, 128, (16, 47_000), np.int8)
 result = lg.matmul(a, b)
 right = all(
     np.array_equal(result[i : i + 1000], np.float32(a[i : i + 1000]) @ np.float32(b))

@@ -47,10 +47,8 @@ def _memory(action, *arguments):
     before, start = status("VmRSS"), time.perf_counter()
     model = action(*arguments)
     assert lgt.report(model)
-    seconds, (peak, kept) = (
-        time.perf_counter() - start,
-        (status(x) - before for x in ("VmHWM", "VmRSS")),
-    )
+    seconds = time.perf_counter() - start
+    peak, kept = (status(x) - before for x in ("VmHWM", "VmRSS"))
     return f"{seconds:.1f} s, peak {peak:.0f} MiB, then {kept:.0f}"
 
 

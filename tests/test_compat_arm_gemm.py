@@ -54,11 +54,9 @@ def test_batches_share_b_and_the_bias_and_multis_do_not(dtype):
 
 def test_every_compatible_kernel_requantizes_alike_per_column():
     rng = seeded()
-    a, b, bias = (
-        values(rng, np.int8, 7, 30),
-        values(rng, np.int8, 30, 19),
-        values(rng, np.int16, 19),
-    )
+    a = values(rng, np.int8, 7, 30)
+    b = values(rng, np.int8, 30, 19)
+    bias = values(rng, np.int16, 19)
     mul, shift = rng.integers(2**30, 2**31, 19), rng.integers(-12, 2, 19)
     stage = Requantize32(bias, 3, -4, 5, shift, mul, -100, 90)
     output = lg.Requantize(lg.Multiplier(mul, shift), zero=5, rounding="double", clamp=(-100, 90))

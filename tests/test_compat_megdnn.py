@@ -72,10 +72,8 @@ def test_worked_examples_of_types():
             MatrixMul(compute_mode=mode).exec(np.float16([[2048, 1, 1]]), np.ones((3, 1), "f2"))
             == 2050
         )
-    a, b = (
-        lg.Quantized(np.uint8([[130, 120]]), 0.1, 128),
-        lg.Quantized(np.uint8([[3], [10]]), 0.3, 5),
-    )
+    a = lg.Quantized(np.uint8([[130, 120]]), 0.1, 128)
+    b = lg.Quantized(np.uint8([[3], [10]]), 0.3, 5)
     c = MatrixMul().exec(a, b)
     assert (c.values.dtype, c.values.item(), c.scale) == (
         np.int32,

@@ -67,10 +67,8 @@ def test_new_sizes_compile_nothing_and_threads_change_no_bit(bits):
     for threads in (1, 3):  # Dynamo traces for each number
         torch.set_num_threads(threads)
         compiled(**tokens(3, 9))
-    routines, graphs = (
-        len(compiler._addresses),
-        torch._dynamo.utils.counters["stats"]["unique_graphs"],
-    )
+    routines = len(compiler._addresses)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     results = []
     for inputs in (tokens(2, 2), tokens(5, 70), tokens(9, 200)):
         for threads in (1, 3):

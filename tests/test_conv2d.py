@@ -34,10 +34,8 @@ CASES = [
 
 def image(rng, array):
     """A copy against a guard page: dense, cropped from a larger image, or mirrored."""
-    layout, edge = (
-        rng.choice(["dense", "dense", "cropped", "mirrored"]),
-        rng.choice(["start", "end"]),
-    )
+    layout = rng.choice(["dense", "dense", "cropped", "mirrored"])
+    edge = rng.choice(["start", "end"])
     margin = np.array([0, 1, 2, 3]) * (layout == "cropped")
     shape = np.array(array.shape) + margin
     whole = guarded_memory(max(int(shape.prod()), 1) * array.itemsize, edge).view(array.dtype)
@@ -64,17 +62,13 @@ def numbers(rng, dtype, *shape):
 def random_case(rng, types, depthwise):
     window, stride, dilation = rng.integers(1, (6, 4, 3), (2, 3)).T.tolist()
     padding = rng.integers(0, 4, (2, 2)).tolist()
-    groups, channels, filters = (
-        int(rng.choice([1, 1, 2, 3])),
-        rng.choice([2, 3, 16, 37]),
-        rng.choice([3, 17, 70]),
-    )
+    groups = int(rng.choice([1, 1, 2, 3]))
+    channels = rng.choice([2, 3, 16, 37])
+    filters = rng.choice([3, 17, 70])
     if depthwise:
-        groups, channels, filters = (
-            int(rng.choice([3, 16, 40, 64, 210])),
-            1,
-            rng.choice([1, 1, 1, 2]),
-        )
+        groups = int(rng.choice([3, 16, 40, 64, 210]))
+        channels = 1
+        filters = rng.choice([1, 1, 1, 2])
     sizes = [
         max((k - 1) * d + 1 - sum(p), 1) + rng.integers(0, most)
         for k, d, p, most in zip(window, dilation, padding, (5, 30), strict=True)
@@ -150,10 +144,8 @@ def test_large_shapes_give_the_same_bits_on_any_threads(x_shape, w_shape, groups
 
 def test_narrow_values_and_a_zero_point_beyond_them():
     rng = seeded()
-    x, w = (
-        rng.integers(0, 32, (1, 12, 12, 32), np.int8),
-        rng.integers(-64, 64, (128, 3, 3, 32), np.int8),
-    )
+    x = rng.integers(0, 32, (1, 12, 12, 32), np.int8)
+    w = rng.integers(-64, 64, (128, 3, 3, 32), np.int8)
     for dtype, zero in [("i1", 0), ("i1", 7), ("i1", -100), ("i1", 300), ("u1", -1), ("i4", 1000)]:
         for output in (None, lg.Requantize(1e-3)):
             options = {"padding": 1, "x_zero": zero, "output": output}

@@ -124,11 +124,9 @@ def sums_and_empty_operands():
 
 @pytest.mark.parametrize("rounding", ROUNDINGS)
 def test_requantize_bit_for_bit(rounding):
-    (sums, a, b), rng, exponent = (
-        sums_and_empty_operands(),
-        seeded(rounding),
-        np.arange(126) % 63 - 31,
-    )
+    sums, a, b = sums_and_empty_operands()
+    rng = seeded(rounding)
+    exponent = np.arange(126) % 63 - 31
     for scale, options in [
         (lg.Multiplier(2**30, exponent), {"zero": 3, "dtype": np.int16}),
         (rng.standard_normal(126) * 2.0**exponent, {"dtype": np.uint8, "clamp": (9, 200)}),
@@ -159,11 +157,9 @@ def test_dequantize(activation):
 
 def test_out_accumulate_blend_and_workspace():
     rng = seeded()
-    a, b, c = (
-        values(rng, np.int8, 70, 70),
-        values(rng, np.uint8, 70, 70),
-        values(rng, np.int16, 70, 70).astype(np.int32),
-    )
+    a = values(rng, np.int8, 70, 70)
+    b = values(rng, np.uint8, 70, 70)
+    c = values(rng, np.int16, 70, 70).astype(np.int32)
     out = gpu(c.T)
     assert lg.matmul(gpu(a), gpu(b), out=out, accumulate=True, bias=[1] * 70) is out
     assert_array_equal(out.cpu(), reference.matmul(a, b, bias=c.T + 1))

@@ -90,10 +90,8 @@ class Random(torch.nn.Module):
         self.vector = torch.nn.Parameter(torch.randn(WIDTH))
         self.matrix = torch.nn.Parameter(torch.randn(WIDTH, WIDTH) / 5)
         self.register_buffer("state", torch.zeros(WIDTH))
-        self.conv, self.norm = (
-            torch.nn.Conv2d(WIDTH, WIDTH, 3, padding=1),
-            torch.nn.BatchNorm2d(WIDTH),
-        )
+        self.conv = torch.nn.Conv2d(WIDTH, WIDTH, 3, padding=1)
+        self.norm = torch.nn.BatchNorm2d(WIDTH)
         self.depthwise = torch.nn.Conv2d(WIDTH, WIDTH, 3, groups=WIDTH)
         self.norm.running_mean.normal_(), self.norm.running_var.uniform_(0.5, 2)
         # Operands are mostly recent, so that there is much to fuse.

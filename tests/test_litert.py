@@ -99,11 +99,9 @@ def test_convolutions_have_the_same_bits(depthwise, resolver, rounding):
         x = rng.integers(-128, 128, (2, 11, 12, channels), np.int8)
         w = rng.integers(-127, 128, (filters, *window, channels // groups), np.int8)
         bias = rng.integers(-9999, 9999, filters, np.int32)
-        sx, sw, sy = (
-            np.float32(0.731),
-            rng.uniform(1e-4, 2e-3, filters).astype("f4"),
-            np.float32(0.917),
-        )
+        sx = np.float32(0.731)
+        sw = rng.uniform(1e-4, 2e-3, filters).astype("f4")
+        sy = np.float32(0.917)
         stage = lg.Requantize(
             sx * sw / sy if resolver == "AUTO" else np.float64(sx) * sw / sy,
             zero=-2,

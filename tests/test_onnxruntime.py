@@ -11,10 +11,8 @@ import lowgemm as lg
 
 def run(op, result_type, *inputs, domain="", **attributes):
     onnxruntime, helper = originals.module("onnxruntime"), originals.module("onnx.helper")
-    feed, kind = (
-        {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)},
-        helper.np_dtype_to_tensor_dtype,
-    )
+    feed = {f"x{i}": np.asarray(x) for i, x in enumerate(inputs)}
+    kind = helper.np_dtype_to_tensor_dtype
     graph = helper.make_graph(
         [helper.make_node(op, list(feed), ["y"], domain=domain, **attributes)],
         op,
@@ -33,12 +31,10 @@ def test_integer_requantized_and_float_results(seed, b_type):
     m, n, k = rng.integers(1, 200, 3)
     a, b = values(rng, np.uint8, 2, m, k) >> 1, values(rng, b_type, k, n)
     za, zb, zy = np.uint8(60), values(rng, b_type, n), np.uint8(131)
-    sa, sb, sy, bias = (
-        np.float32(0.02),
-        np.float32(rng.uniform(0.001, 0.01, n)),
-        np.float32(0.11),
-        values(rng, "f4", n),
-    )
+    sa = np.float32(0.02)
+    sb = np.float32(rng.uniform(0.001, 0.01, n))
+    sy = np.float32(0.11)
+    bias = values(rng, "f4", n)
 
     def ours(stage=None):
         return lg.matmul(a, b, a_zero=za, b_zero=zb, output=stage)
@@ -57,16 +53,12 @@ def test_convolutions_have_the_same_bits(groups):
     rng = seeded(groups)
     for _ in range(8):
         window, stride, dilation, *padding = rng.integers(1, (5, 3, 3, 3, 3), (2, 5)).T.tolist()
-        x, w = (
-            values(rng, np.uint8, 2, 11, 12, 16) >> 1,
-            values(rng, np.uint8, 32, *window, 16 // groups),
-        )
-        zx, zw, zy, bias = (
-            np.uint8(60),
-            np.uint8(121),
-            np.uint8(131),
-            values(rng, np.int16, 32).astype("i4"),
-        )
+        x = values(rng, np.uint8, 2, 11, 12, 16) >> 1
+        w = values(rng, np.uint8, 32, *window, 16 // groups)
+        zx = np.uint8(60)
+        zw = np.uint8(121)
+        zy = np.uint8(131)
+        bias = values(rng, np.int16, 32).astype("i4")
         sx, sw, sy = np.float32(0.02), rng.uniform(0.001, 0.01, 32).astype("f4"), np.float32(0.11)
         ours = {
             "stride": stride,

@@ -56,10 +56,8 @@ class Recipe:
             )
             return placed(made, layout, pick(rng, ("start", "end")))
 
-        a, b = (
-            array(self.types[0], self.layouts[0], *self.batch, m, k),
-            array(self.types[1], self.layouts[1], k, n),
-        )
+        a = array(self.types[0], self.layouts[0], *self.batch, m, k)
+        b = array(self.types[1], self.layouts[1], k, n)
         options = {} if is_float else {"overflow": "wrap"}
         shapes = {"a_zero": [(), (m, 1)], "b_zero": [(), (n,)], "bias": [(), (n,), (m, 1), (m, n)]}
         for (name, forms), form in zip(shapes.items(), self.forms, strict=True):
@@ -127,10 +125,8 @@ def bits(rng, m, n, k):
 
 def searches(rng, m, n, k):
     queries, corpus = (guarded(rng, values(rng, np.uint8, rows, k)) for rows in (m, 9 * n))
-    metric, where = (
-        pick(rng, ("hamming", "jaccard", "dot")),
-        pick(rng, (None, rng.random(9 * n) < 0.2)),
-    )
+    metric = pick(rng, ("hamming", "jaccard", "dot"))
+    where = pick(rng, (None, rng.random(9 * n) < 0.2))
     found = lg.topk(queries, corpus, 5, metric=metric, where=where)
     assert_array_equal(found, reference.topk(queries, corpus, 5, metric, where))
 

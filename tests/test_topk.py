@@ -14,10 +14,8 @@ every_metric = pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
 
 
 def check(queries, corpus, k, metric, prepare=lambda corpus: corpus):
-    actual, expected = (
-        lg.topk(queries, prepare(corpus), k, metric=metric),
-        reference.topk(queries, corpus, k, metric),
-    )
+    actual = lg.topk(queries, prepare(corpus), k, metric=metric)
+    expected = reference.topk(queries, corpus, k, metric)
     for got, wanted in zip(actual, expected, strict=True):
         assert_array_equal(got, wanted, strict=True)
 

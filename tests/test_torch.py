@@ -61,10 +61,8 @@ def test_matmul_takes_tensors_without_a_copy():
 
 def test_dequantizing_to_bfloat16():
     a, b = torch.randint(-128, 128, (2, 30, 70), dtype=torch.int8)
-    stage, out = (
-        lg.Dequantize(0.37, dtype=torch.bfloat16),
-        torch.empty(30, 30, dtype=torch.bfloat16),
-    )
+    stage = lg.Dequantize(0.37, dtype=torch.bfloat16)
+    out = torch.empty(30, 30, dtype=torch.bfloat16)
     expected = lg.matmul(a, b.T, output=lg.Dequantize(0.37)).bfloat16()
     assert torch.equal(lg.matmul(a, b.T, output=stage), expected)
     assert torch.equal(
@@ -171,10 +169,8 @@ def test_a_parameter_is_an_input_like_any_other(dtype):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_modules_that_read_the_weight_run_the_kernel(mode, monkeypatch):
-    model, x = (
-        nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval(),
-        torch.randn(2, 7, 64),
-    )
+    model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
+    x = torch.randn(2, 7, 64)
     original = model.linear1.weight.clone()
     with mode():
         expected = model(x)
@@ -217,10 +213,8 @@ def test_hugging_face_models_with_a_tied_head(kind):
         config = transformers.T5Config(
             vocab_size=99, d_model=64, d_kv=16, d_ff=64, num_layers=1, num_heads=2
         )
-        model, inputs = (
-            transformers.T5ForConditionalGeneration(config).eval(),
-            {"decoder_input_ids": ids},
-        )
+        model = transformers.T5ForConditionalGeneration(config).eval()
+        inputs = {"decoder_input_ids": ids}
     embedding, expected = model.get_input_embeddings().weight.clone(), model(ids, **inputs).logits
     small = lgt.quantize(copy.deepcopy(model), bits=4)
     assert {row.name for row in lgt.report(small) if row.bits == 8} - {"lm_head"} <= {

@@ -60,7 +60,15 @@ def matmul(a: Any, b: Any, **options: Any) -> Any:
     with warnings.catch_warnings(action="ignore", category=da.PerformanceWarning):
         partials = da.blockwise(
             functools.partial(_partial, options=Call(None, None, dtype=dtype, kernel=call.kernel)),
-            *(axes, a, rows, b, columns, a_zero, rows, b_zero, columns),
+            axes,
+            a,
+            rows,
+            b,
+            columns,
+            a_zero,
+            rows,
+            b_zero,
+            columns,
             adjust_chunks={axes[-2]: 1},
             meta=np.empty((0,) * len(axes), dtype),
         )

@@ -72,10 +72,8 @@ def for_torch():
     for bits in (8, 4):
         quantized = lowgemm.torch.quantize(model(), bits=bits)
         models[bits] = (quantized, quantized.state_dict(), x, quantized(x))
-    a, stage = (
-        torch.randint(-9, 9, (4, 4), dtype=torch.int8),
-        lg.Dequantize(0.3, dtype=torch.bfloat16),
-    )
+    a = torch.randint(-9, 9, (4, 4), dtype=torch.int8)
+    stage = lg.Dequantize(0.3, dtype=torch.bfloat16)
     return models, with_results({"bfloat16": functools.partial(lg.matmul, a, a, output=stage)})
 
 

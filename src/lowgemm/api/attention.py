@@ -70,10 +70,8 @@ def attention(
         torch = sys.modules.get("torch")
         for_torch = bool(torch) and any(isinstance(x, torch.Tensor) for x in (q, k, v))  # type: ignore[union-attr]
         arrays, shape = _checked(call.a, call.b, v, mask, causal, bits, kernel)
-        factor, to = (
-            _scale(scale if scale is None else float(_one_number(scale)), arrays[0].shape[-1]),
-            call.out,
-        )
+        factor = _scale(scale if scale is None else float(_one_number(scale)), arrays[0].shape[-1])
+        to = call.out
         if to is not None and (to.shape, to.dtype) != (shape, call.a.dtype):
             raise ValueError(
                 f"out must be {formats.of(call.a)} of shape {shape}, got {to.dtype} of {to.shape}"
@@ -113,16 +111,23 @@ def _repeated(
 
 
 def _kind(arrays: Any, causal: bool, bits: int | None, kernel: Choice) -> tuple[Any, ...]:
-    """The fields of a `_Kind`."""
+    """The fields of a `_Kind`, as a plain tuple: every call makes one, and that is quicker."""
     q, k, v, *mask = arrays
     ours, theirs, values = q.shape, k.shape, v.shape
     heads = max(theirs[-3] if len(theirs) > 2 else 1, values[-3] if len(values) > 2 else 1)
     return (
-        *(q.dtype, len(ours), len(theirs), len(values), ours[-1], values[-1]),
+        q.dtype,
+        len(ours),
+        len(theirs),
+        len(values),
+        ours[-1],
+        values[-1],
         ours[-3] // heads if len(ours) > 2 else 1,
         min(ours[-2], MOST_ROWS + 1),
         (mask and (mask[0].dtype, mask[0].ndim, mask[0].shape[-1:] == (1,))) or None,
-        *(causal, bits, kernel),
+        causal,
+        bits,
+        kernel,
     )
 
 

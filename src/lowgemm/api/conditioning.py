@@ -113,7 +113,14 @@ def from_floats(
         else:
             codes[part] = steps
     return Weights(
-        *(codes, scale, np.zeros(rows, np.float32), balance, mean, centred, rotated, None),
+        codes=codes,
+        scale=scale,
+        bias=np.zeros(rows, np.float32),
+        balance=balance,
+        mean=mean,
+        centred=centred,
+        rotated=rotated,
+        activation=None,
         bits=bits,
         group=group,
         group_scale=group_scale if group else None,

@@ -117,12 +117,10 @@ class Conv2d(Layer):
 
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Conv2d:
         """A layer with the same quantized weight, and this bias and activation."""
-        old, offsets = (
-            self._memory.weights(),
-            checked_finish(self.shape[0], bias, activation)["bias"],
-        )
+        old = self._memory.weights()
+        offsets = checked_finish(self.shape[0], bias, activation)["bias"]
         new = dataclasses.replace(old, form=old.form._replace(activation=activation), bias=offsets)
-        return self._holding(FilterMemory.of(new))
+        return self.of(new)
 
     def __repr__(self) -> str:
         shown = ", ".join(
@@ -141,10 +139,8 @@ def _runner(form: FilterForm, format: Format, from_planes: bool, in_planes: bool
     """It serves every layer of that form."""
 
     def build(inputs: Inputs) -> Graph:
-        graph, shape = (
-            Graph(2),
-            (*(symbol("shape", 0, axis) for axis in range(3)), form.shape[3] * form.groups),
-        )
+        graph = Graph(2)
+        shape = (*(symbol("shape", 0, axis) for axis in range(3)), form.shape[3] * form.groups)
         x = _image(format, shape, from_planes)._replace(buffer=Buffer(input=0))
         out = _image(
             format, (*Convolution.trusting(shape, *form[:5]).pixels, form.shape[0]), in_planes

@@ -75,10 +75,8 @@ def _panel(case: str, runtimes: dict[str, dict[str, float]], has_scale: bool) ->
         yield f'<text x="-5" y="{up(power) + 4:.0f}" text-anchor="end">{label}</text>'
     for name, speed in speeds.items():
         colour = _COLOURS[name.replace(",", " ").split()[0]]
-        x, y = (
-            _PANEL * speed / most,
-            up(math.log10(max(runtimes[name]["error"], 10.0 ** _ERRORS[0]))),
-        )
+        x = _PANEL * speed / most
+        y = up(math.log10(max(runtimes[name]["error"], 10.0 ** _ERRORS[0])))
         fill = "white" if "," in name else colour  # other widths of ours are hollow
         yield (
             f'<circle cx="{x:.0f}" cy="{y:.0f}" r="4" fill="{fill}" stroke="{colour}" '

@@ -46,7 +46,10 @@ def bfloat16(m: int, n: int, k: int) -> Case:
         )
 
     case = product(
-        *(a, w.T, lg.pack(w.T), 2),
+        a,
+        w.T,
+        lg.pack(w.T),
+        2,
         torch=lambda: functools.partial(module("torch").mm, tensor(a), tensor(w).T),
         onednn=onednn,
         numkong=lambda: peers.numkong_dots(a, w, prepacked=True, dtype="bf16"),
@@ -67,7 +70,9 @@ def float8(m: int, n: int, k: int) -> Case:
         return lambda: x.float().numpy() @ y.float().numpy().T
 
     case = product(
-        *(a, w.T, lg.pack(w.T)),
+        a,
+        w.T,
+        lg.pack(w.T),
         torch=scaled,
         numpy=widened,
         numkong=lambda: peers.numkong_dots(a, w, prepacked=True, dtype="e4m3"),

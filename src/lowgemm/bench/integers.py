@@ -17,7 +17,8 @@ from lowgemm.model.formats import Array
 def plain(m: int, n: int, k: int) -> Case:
     a, b = integers(np.int8, m, k), integers(np.int8, k, n)
     return product(
-        *(a, b),
+        a,
+        b,
         torch=lambda: peers.torch_int8(a, b),
         onnxruntime=lambda: onnx_int8(a, b, "ab"),
         numkong=lambda: peers.numkong_dots(a, b.T),
@@ -28,7 +29,8 @@ def plain(m: int, n: int, k: int) -> Case:
 def transposed(m: int, n: int, k: int) -> Case:
     a, w = integers(np.int8, m, k), integers(np.int8, n, k)
     return product(
-        *(a, w.T),
+        a,
+        w.T,
         torch=lambda: peers.torch_int8(a, w.T),
         numkong=lambda: peers.numkong_dots(a, w),
         torch_swapped=lambda: then(peers.torch_int8(w, a.T), lambda c: c.T),
@@ -52,7 +54,9 @@ def ternary(m: int, n: int, k: int) -> Case:
 def _packed(a: Array, w: Array) -> Case:
     b = w.T.copy()
     return product(
-        *(a, b, lg.pack(b)),
+        a,
+        b,
+        lg.pack(b),
         torch=lambda: peers.torch_int8(a, b),
         torch_transposed=lambda: peers.torch_int8(a, w.T),
         onnxruntime=lambda: onnx_int8(a, b, "a"),

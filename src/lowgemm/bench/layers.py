@@ -185,10 +185,8 @@ def attention(batch: int, heads: int, queries: int, keys: int, width: int) -> Ca
         )
         return then(call, lambda y: y.reshape(batch, queries, heads, width).swapaxes(1, 2))
 
-    others, sizes = (
-        {"torch": torch, "onnxruntime": onnxruntime},
-        (2 * q.size * keys, 2 * (q.nbytes + k.nbytes)),
-    )
+    others = {"torch": torch, "onnxruntime": onnxruntime}
+    sizes = (2 * q.size * keys, 2 * (q.nbytes + k.nbytes))
     return Case(
         lambda: lg.attention(q, k, v), others, reference.attention(q, k, v), *sizes, "float32", 3e-6
     )

@@ -111,10 +111,8 @@ def _products(kernel: CpuKernel) -> Iterator[_Trial]:
 def _convolutions(kernel: CpuKernel) -> Iterator[_Trial]:
     rng, (pairs, options) = np.random.default_rng(0), _FAMILIES[kernel.name.split("_")[1]]
     groups, (first, second) = 70 if kernel.method == "depthwise" else 1, pairs[0].split()
-    channels, options = (
-        (128 if kernel.dot.b_values else 24) if groups == 1 else groups,
-        options | {"padding": 1, "groups": groups},
-    )
+    channels = (128 if kernel.dot.b_values else 24) if groups == 1 else groups
+    options = options | {"padding": 1, "groups": groups}
     x = _values(rng, first, (2 * 9 * 11, channels)).reshape(2, 9, 11, -1)
     w = _values(rng, second, (70, 9 * channels // groups)).reshape(70, 3, 3, -1)
     if kernel.dot.b_values:

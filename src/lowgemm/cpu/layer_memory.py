@@ -138,7 +138,12 @@ def _form(raw: bytes) -> Form:
         offsets[name], count = start, round_up(getattr(h, length), HADAMARD) if length else 1
         start += round_up(count * format.itemsize, CACHE_LINE)
     return Form(
-        *(h.rows, h.depth, h.bits, h.group, h.parts, Treatment(h.treatment)),
+        rows=h.rows,
+        depth=h.depth,
+        bits=h.bits,
+        group=h.group,
+        parts=h.parts,
+        treatment=Treatment(h.treatment),
         activation=NUMBERED_ACTIVATIONS[h.activation],
         storage=panels.Storage(dot, _stored(h.bits, h.has_small_pairs)),
         grouped=layout,

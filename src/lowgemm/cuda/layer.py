@@ -44,7 +44,9 @@ def with_quantized_rows(call: Call) -> Call:
         grids.start(
             rows.quantize_rows,
             (len(matrix),),
-            *(matrix, *matrix.stride(), depth),
+            matrix,
+            *matrix.stride(),
+            depth,
             **uploads.once(_conditioning, stage, x.device),
             to=codes,
             to_stride=width,

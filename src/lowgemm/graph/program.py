@@ -154,11 +154,9 @@ class Program:
                 self._run(number, field("task"))
 
     def _run(self, number: int, task: Size) -> None:
-        job, address, series = (
-            self.jobs[number],
-            self._address,
-            getattr(self.graph.steps[number], "series", 0),
-        )
+        job = self.jobs[number]
+        address = self._address
+        series = getattr(self.graph.steps[number], "series", 0)
         if series:
             series = self._series.setdefault((series, *(x.rows for x in job.choices)), number + 1)
         rank = len(job.batch)

@@ -25,11 +25,9 @@ from lowgemm.model.symbolic import Atom, Size, symbol
 from lowgemm.selection.rule import BUILT_IN, Candidate
 
 _MOST_PROGRAMS = 16
-_THREADS, _TEAM, _AFTER_STEP = (
-    number_of("threads"),
-    number_of("job", "team"),
-    number_of("after_step"),
-)
+_THREADS = number_of("threads")
+_TEAM = number_of("job", "team")
+_AFTER_STEP = number_of("after_step")
 
 Inputs = Sequence[Any]  # arrays, tensors and ints
 Watch = Callable[[Program], Callable[[int], None]]  # gives what to call after each of its steps

@@ -75,7 +75,13 @@ class Problem:
         a, b, out, a_zero, b_zero, bias, *rest = map(geometry.layout, range(len(geometry.slots)))
         assert a and b and out  # noqa: PT018
         problem = cls(
-            *(geometry.m, geometry.n, geometry.k, math.prod(geometry.batch), a, b, out),
+            m=geometry.m,
+            n=geometry.n,
+            k=geometry.k,
+            batch=math.prod(geometry.batch),
+            a=a,
+            b=b,
+            out=out,
             factors=(a.format if call.source == STRIDED else I8, b.format),
             sums=call.sums,
             a_zero=a_zero,

@@ -171,10 +171,8 @@ class Stage(Frozen):
 
     def with_parameters(self, change: Callable[[Any], Any]) -> Stage:
         """The same operations, on what `change` makes of each array."""
-        arrays, stage = (
-            {n: change(x) for n, x in self.parameters.items()},
-            object.__new__(type(self)),
-        )
+        arrays = {n: change(x) for n, x in self.parameters.items()}
+        stage = object.__new__(type(self))
         stage._set(**vars(self) | {"parameters": arrays})
         stage._set(_native=(*self._native[:2], *arrays.values()))
         return stage

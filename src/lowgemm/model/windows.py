@@ -183,8 +183,12 @@ class Windows(Shaped):
         places = [
             np.arange(*cut.indices(size))[:, None] * step + np.arange(taps) * dilation - before
             for cut, size, step, taps, dilation, (before, _) in zip(
-                *((rows, columns), self.shape[1:3], sizes.stride, sizes.filters[1:3]),
-                *(sizes.dilation, sizes.padding),
+                (rows, columns),
+                self.shape[1:3],
+                sizes.stride,
+                sizes.filters[1:3],
+                sizes.dilation,
+                sizes.padding,
                 strict=True,
             )
         ]

@@ -15,14 +15,15 @@ from lowgemm.torch.wrapper import Wrapper
 _CACHE_LENGTH = 2048
 # With any of these, a caller chooses the cache, or can see it or its length.
 _OWN_CACHE = (
-    *(
-        "cache_implementation",
-        "past_key_values",
-        "cache",
-        "assistant_model",
-        "prompt_lookup_num_tokens",
-    ),
-    *("return_dict_in_generate", "custom_generate", "guidance_scale", "max_cache_len"),
+    "cache_implementation",
+    "past_key_values",
+    "cache",
+    "assistant_model",
+    "prompt_lookup_num_tokens",
+    "return_dict_in_generate",
+    "custom_generate",
+    "guidance_scale",
+    "max_cache_len",
 )
 # These processors search the whole vocabulary for a few tokens, at every step. By their class: the
 # attribute that has the tokens, and whether they are forbidden at some length.

@@ -75,6 +75,7 @@ class QuantizedLinear(HoldsLinear, nn.Linear):  # type: ignore[misc, override]
         self.in_features, self.out_features = layer.in_features, layer.out_features
 
     def shape_of(self, part: str) -> tuple[int, ...]:
+        """From plain attributes, so that Dynamo need not trace into the layer."""
         return (self.out_features, self.in_features)[: 2 if part == "weight" else 1]
 
     def forward(self, x: Tensor) -> Tensor:

@@ -111,10 +111,8 @@ class QuantizedLayer(nn.Module, abc.ABC):
         to what the weights would give on average. The bias and the activation are left out.
         """
         weight = weight.detach().cpu()
-        errors, sizes = (
-            self._errors(weight).double(),
-            torch.from_numpy(row_norms(weight.flatten(1))),
-        )
+        errors = self._errors(weight).double()
+        sizes = torch.from_numpy(row_norms(weight.flatten(1)))
         self.error = float((errors.norm() / sizes.norm()).nan_to_num())
         self.worst_error = float((errors / sizes).nan_to_num().numpy().max(initial=0))
 

@@ -103,7 +103,5 @@ def machine(target, triple, real=compiler._machine):
 
 FEATURES = host.features() | {*avx512bf16.ISA.target.features, *avx512popcnt.ISA.target.features}
 host.features, compiler.build_module, compiler._machine = lambda: FEATURES, with_bodies, machine
-cache.read, cache.write = (
-    lambda key, real=cache.read: real("emulated" + key),
-    lambda key, code, real=cache.write: real("emulated" + key, code),
-)
+cache.read = lambda key, real=cache.read: real("emulated" + key)
+cache.write = lambda key, code, real=cache.write: real("emulated" + key, code)

@@ -34,10 +34,8 @@ def write(model: Any, path: Any, kind: str = "F32", more: Mapping[str, Any] | No
         writer.add_expert_used_count(config.num_experts_per_tok)
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
 
-    names, tensors = (
-        gguf.get_tensor_name_map(architecture, config.num_hidden_layers),
-        dict(more or {}),
-    )
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    tensors = dict(more or {})
     for name, weight in model.named_parameters():
         values, count = weight.detach().float(), heads.get(name.split(".")[-2])
         if count and config.model_type == "llama":  # llama.cpp rotates neighbours, and not halves

@@ -128,10 +128,8 @@ class LlamaCpp:
         settings = c.llama_context_default_params()
         settings.n_ctx, settings.n_threads = 1024, lg.get_num_threads()
         settings.n_threads_batch = settings.n_threads
-        self._context, self._words = (
-            c.llama_init_from_model(weights, settings),
-            model.config.vocab_size,
-        )
+        self._context = c.llama_init_from_model(weights, settings)
+        self._words = model.config.vocab_size
         stack.callback(c.llama_free, self._context)
 
     def _steps(self, feeds: Iterator[list[int]]) -> Iterator[Array]:

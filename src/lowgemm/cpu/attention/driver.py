@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,25 +50,40 @@ class Buffers(NamedTuple):
     @classmethod
     def of(cls, start: Any, dot: Dot, sizes: tuple[Any, ...]) -> Buffers:
         """From Python's numbers, or from a kernel's values."""
-        (rows, band, keys, width, columns), size = sizes, dot.factor(dot.takes[-1]).itemsize
-        width, columns, rows = round_up(width, 64), round_up(columns, 64), round_up(rows, 32) + 16
-        strides = [x | CACHE_LINE for x in (width * size, keys * 4 + CACHE_LINE, columns * 4)]
-        floats = [rows * 4, keys * 4, keys * 4, width * 4]
-        lengths = [
-            *(rows * strides[0], floats[0], keys * width * size + dot.overrun, *floats[1:]),
-            *(
-                keys * columns * size + dot.overrun,
-                columns * 4,
-                columns * 4,
-                keys * (width + columns),
-            ),
-            *(band * strides[1], band * strides[1], band * strides[2], rows * strides[2]),
-            *(4 * _BAND_VECTOR, rows * 4, rows * 4, rows * 8),
-        ]
-        offsets = [start]
-        for length in lengths:
-            offsets.append(offsets[-1] + length)
-        return cls(*offsets, *strides)
+        rows, band, keys, width, columns = sizes
+        rows, width, columns = round_up(rows, 32) + 16, round_up(width, 64), round_up(columns, 64)
+        factor, real = dot.factor(dot.takes[-1]).itemsize, F32.itemsize
+        query_stride = width * factor | CACHE_LINE
+        score_stride = (keys * real + CACHE_LINE) | CACHE_LINE
+        sums_stride = columns * real | CACHE_LINE
+        lengths = {
+            "queries": rows * query_stride,
+            "query_scales": rows * real,
+            "keys": keys * width * factor + dot.overrun,
+            "key_scales": keys * real,
+            "key_sums": keys * real,
+            "key_means": width * real,
+            "values": keys * columns * factor + dot.overrun,
+            "value_means": columns * real,
+            "value_scales": columns * real,
+            "staged": keys * (width + columns),
+            "scores": band * score_stride,
+            "weights": band * score_stride,
+            "sums": band * sums_stride,
+            "results": rows * sums_stride,
+            "band_vectors": 4 * _BAND_VECTOR,
+            "peaks": rows * real,
+            "totals": rows * real,
+            "ends": rows * I64.itemsize,
+        }
+        *offsets, end = itertools.accumulate(lengths.values(), initial=start)
+        return cls(
+            **dict(zip(lengths, offsets, strict=True)),
+            nbytes=end,
+            query_stride=query_stride,
+            score_stride=score_stride,
+            sums_stride=sums_stride,
+        )
 
 
 _BAND_VECTOR = 64 * F32.itemsize
@@ -144,16 +160,12 @@ class AttentionDriver(Driver):
         first_key, scale, first_mask = (
             task.block.matrix[x] + job.views[x].item * item for x in (KEYS, SCALE, MASK)
         )
-        mask, by_key = (
-            Mask(first_mask, job.views[MASK].down, job.views[MASK].across),
-            job.views[KEYS],
-        )
+        mask = Mask(first_mask, job.views[MASK].down, job.views[MASK].across)
+        by_key = job.views[KEYS]
 
         # Blocks end where the whole matrix's do, so that their scales do not depend on the threads.
-        keys, reach = (
-            f.run(self.last_seen, mask=mask, first=0, rows=job.m, keys=task.k),
-            f.variable(0),
-        )
+        keys = f.run(self.last_seen, mask=mask, first=0, rows=job.m, keys=task.k)
+        reach = f.variable(0)
         with f.loop(0, task.rows, height) as row:
             rows = (task.rows - row).min(height)
             end = f.run(self.last_seen, mask=mask, first=top + row, rows=rows, keys=keys)

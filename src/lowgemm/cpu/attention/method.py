@@ -50,7 +50,10 @@ class Attending(CpuKernel):
         return problem.m <= in_place.MOST_ROWS and self.dot.name == "float32"
 
     def cycles(self, problem: Problem) -> float:
-        dot, m, keys, lanes = self.dot, max(problem.m, 1), problem.k, self.target.vector_bytes // 4
+        dot = self.dot
+        m = max(problem.m, 1)
+        keys = problem.k
+        lanes = self.target.vector_bytes // 4
         widths = problem.source.keys.width, problem.n
         vectors = keys * sum(ceil_div(x, lanes) for x in widths)
         cycles = _MATRIX_CYCLES + _SOFTMAX_CYCLES * m * keys / lanes
@@ -68,10 +71,8 @@ class Attending(CpuKernel):
         start = round_up(ctypes.sizeof(Notes), CACHE_LINE)
         nbytes = Buffers.of(start, dot, (rows, band, keys, *widths)).nbytes
         return Schedule(
-            *(
-                self._driver(problem),
-                Scratch(for_method=start, nbytes=round_up(nbytes, CACHE_LINE)),
-            ),
+            driver=self._driver(problem),
+            scratch=Scratch(for_method=start, nbytes=round_up(nbytes, CACHE_LINE)),
             mc=rows,
             nc=UNLIMITED,
             kc=keys,
@@ -88,55 +89,61 @@ class Attending(CpuKernel):
         mask = mask and Layout(mask.format, mask.across, mask.across)  # rows go by their stride
         weights = dot.factor(U8 if dot.name == "int8" else F32)
         padding = dot.elements if dot.own_tile or dot.partner(weights) == U8 else dot.group
-        common = (
-            *(target, dot, None, False, LastSeen(target, mask, causal)),
-            *(
-                Softmax(target, weights, padding, mask, causal),
-                Merge(target, dot.sums, problem.out.format),
-            ),
-        )
+        common: dict[str, Any] = {
+            "target": target,
+            "dot": dot,
+            "epilogue": None,
+            "accumulate": False,
+            "last_seen": LastSeen(target, mask, causal),
+            "softmax": Softmax(target, weights, padding, mask, causal),
+            "merge": Merge(target, dot.sums, problem.out.format),
+        }
         if not dot.sums.is_float:
             return self._quantized(common, q, k, v)
         queries, keys, values = (Reader(x, x, weights) for x in (q, k, v))
-        pack_queries = PackLines(target, dot, queries, Order.ALONG_LINES, False)
+        common["pack_queries"] = PackLines(target, dot, queries, Order.ALONG_LINES, False)
         if self._in_place(problem):
-            products = in_place.ScoreKeys(target, keys), in_place.WeighValues(target, values)
-            return in_place.InPlaceAttention(*common, pack_queries, *products)
-        return TiledAttention(*common, pack_queries, *self._tiles(queries, keys, values, weights))
+            return in_place.InPlaceAttention(
+                **common,
+                score_keys=in_place.ScoreKeys(target, keys),
+                weigh_values=in_place.WeighValues(target, values),
+            )
+        return TiledAttention(**common, **self._tiles(queries, keys, values, weights))
 
     def _tiles(
         self, queries: Reader, keys: Reader, values: Reader, weights: Format
-    ) -> tuple[Any, ...]:
-        target, dot, offset = self.target, self.dot, queries.offset
-        operands = (queries.result, keys.result, bool(offset)), (weights, values.result, False)
-        return (
-            PackPanels(target, dot, keys, Order.ALONG_LINES, summing=bool(offset)),
-            PackPanels(target, dot, values, Order.ACROSS_LINES, summing=False),
-            *(
-                Tile(target, dot, Reader.plain(a), Reader.plain(b), folds, False)
-                for a, b, folds in operands
-            ),
-            offset,
-        )
+    ) -> dict[str, Any]:
+        target, dot, has_offset = self.target, self.dot, bool(queries.offset)
+
+        def tile(a: Format, b: Format, folds: bool) -> Tile:
+            return Tile(target, dot, Reader.plain(a), Reader.plain(b), folds, prefetches=False)
+
+        return {
+            "pack_keys": PackPanels(target, dot, keys, Order.ALONG_LINES, summing=has_offset),
+            "pack_values": PackPanels(target, dot, values, Order.ACROSS_LINES, summing=False),
+            "score_tile": tile(queries.result, keys.result, folds=has_offset),
+            "weigh_tile": tile(weights, values.result, folds=False),
+            "query_offset": queries.offset,
+        }
 
     def _quantized(
-        self, common: tuple[Any, ...], q: Format, k: Format, v: Format
+        self, common: dict[str, Any], q: Format, k: Format, v: Format
     ) -> AttentionDriver:
         target, dot = self.target, self.dot
         keys, weights = Reader(I8, I8, dot.factor(I8)), dot.factor(U8)
         queries = Reader(I8, I8, keys.result if dot.any_signs else dot.partner(keys.result))
-        parts: tuple[Any, ...] = (
-            *common,
-            None,
-            *self._tiles(queries, keys, Reader(I8, I8, dot.partner(weights)), weights),
-            QuantizeLines(
-                target, q, queries.result, queries.offset, False, dot.elements * dot.own_tile
+        padding = dot.elements * dot.own_tile
+        return QuantizedAttention(
+            **common,
+            **self._tiles(queries, keys, Reader(I8, I8, dot.partner(weights)), weights),
+            pack_queries=None,
+            quantize_queries=QuantizeLines(
+                target, q, queries.result, queries.offset, is_centred=False, padding=padding
             ),
-            QuantizeColumns(target, k, writes=False),
-            QuantizeLines(target, k, I8, 0, True, 0),
-            QuantizeColumns(target, v, writes=True),
+            key_means=QuantizeColumns(target, k, writes=False),
+            quantize_keys=QuantizeLines(target, k, I8, offset=0, is_centred=True, padding=0),
+            quantize_values=QuantizeColumns(target, v, writes=True),
         )
-        return QuantizedAttention(*parts)
 
 
 def _layout(problem: Problem, slot: int) -> Layout:

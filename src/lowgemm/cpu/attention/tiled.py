@@ -85,7 +85,11 @@ class TiledAttention(AttentionDriver):
         with f.loop(0, b.lines, dot.columns) as column:
             for row, height in strips(f, band.rows, dot.rows, dot.strip_unit, joined=band.rows > 0):
                 call = TileCall(
-                    *(height, (b.lines - column).min(dot.columns), depth, a.at(row), a.stride),
+                    rows=height,
+                    columns=(b.lines - column).min(dot.columns),
+                    depth=depth,
+                    a=a.at(row),
+                    a_stride=a.stride,
                     panel=b.origin + column * self._line_bytes(b),
                     sums=to.at(row, column),
                     sums_stride=to.stride,

@@ -68,8 +68,17 @@ class Epilogue(Routine):
         operations = to_bytes.merged(target, problem)
         raw = problem.sums if problem.b.format.scales else dot.sums
         return cls(
-            *(target, raw, dot.line_sums, problem.sums, tuple(layouts), operations),
-            *(problem.shifts, a_offset, b_offset, folded, Settle.of(target, problem, dot)),
+            target=target,
+            raw=raw,
+            line_sums=dot.line_sums,
+            sums=problem.sums,
+            layouts=tuple(layouts),
+            operations=operations,
+            shifts=problem.shifts,
+            a_offset=a_offset,
+            b_offset=b_offset,
+            folded=folded,
+            settle=Settle.of(target, problem, dot),
         )
 
     def emit(self, f: Function, job: JobRef, block: BlockRef, item: Value, patch: Patch) -> None:
@@ -108,7 +117,10 @@ class Finisher:
             for slot, layout in enumerate(epilogue.layouts)
             if layout
         }
-        self.epilogue, self.f, self.patch, self.depth = epilogue, f, patch, job.k.to(epilogue.sums)
+        self.epilogue = epilogue
+        self.f = f
+        self.patch = patch
+        self.depth = job.k.to(epilogue.sums)
         self._place = (f, job, block, patch, corner, self.cursors)
 
     def columns(self, span: Span, careful: bool = False) -> Columns:

@@ -24,11 +24,14 @@ class Patch(NamedTuple):
 
     def part(self, dot: Dot, row: Value, rows: Value, column: Value, columns: Value) -> Patch:
         return Patch(
-            *(self.row + row, rows, self.column + column, columns),
-            self.sums + row * self.sums_stride + column * dot.sums.itemsize,
-            self.sums_stride,
-            self.row_terms + row * dot.line_sums.itemsize,
-            self.column_sums + column * dot.line_sums.itemsize,
+            row=self.row + row,
+            rows=rows,
+            column=self.column + column,
+            columns=columns,
+            sums=self.sums + row * self.sums_stride + column * dot.sums.itemsize,
+            sums_stride=self.sums_stride,
+            row_terms=self.row_terms + row * dot.line_sums.itemsize,
+            column_sums=self.column_sums + column * dot.line_sums.itemsize,
         )
 
 

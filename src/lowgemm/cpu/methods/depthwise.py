@@ -209,11 +209,9 @@ class DepthwiseDriver(Driver):
     b_zero: Reader | None
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        image, stored, band = (
-            Ref(f, task.job.for_source, Image),
-            self.tile.a.stored,
-            task.current.band,
-        )
+        image = Ref(f, task.job.for_source, Image)
+        stored = self.tile.a.stored
+        band = task.current.band
         filters, patch = self._filters(f, task, item, image.sizes), task.patch(item)
         element = task.rows_of_a(item, task.whole_depth(), 0, task.rows).origin.to(I64)
         window, width = element // (task.k * stored.itemsize), image.sizes.shape[2]
@@ -300,7 +298,9 @@ class Depthwise(CpuKernel):
         is_tall = problem.m >= _TALL_ROWS and problem.n > 0
         weights = self._groups(problem) * dot.group * tile.width * tile.b.result.itemsize
         scratch = lay_out_scratch(
-            *(dot, band, columns),
+            dot,
+            band,
+            columns,
             lines=0,
             line_bytes=0,
             has_sums=True,
@@ -308,7 +308,8 @@ class Depthwise(CpuKernel):
             for_method=columns * dot.sums.itemsize,
         )
         return Schedule(
-            *(driver, scratch),
+            driver=driver,
+            scratch=scratch,
             mc=UNLIMITED,
             nc=columns,
             kc=UNLIMITED,

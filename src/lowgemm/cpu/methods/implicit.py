@@ -109,10 +109,8 @@ class StageRows(Routine):
         width = width.min((nbytes - start) // pixel)
         with f.loop(0, start, padding.nbytes) as offset:
             f.store(to + offset, padding)
-        joined, unit = (
-            pitch.eq(channels * reader.stored.itemsize),
-            f.constant(reader.stored.itemsize),
-        )
+        joined = pitch.eq(channels * reader.stored.itemsize)
+        unit = f.constant(reader.stored.itemsize)
         shape = joined.select(1, width), channels * joined.select(width, 1)
         where = Destination._make([to + start, pixel, to, 0, to, to])
         f.run(
@@ -154,10 +152,8 @@ class ImplicitDriver(TiledDriver):
         (pixels, length, runs), size = self._runs(task), self.tile.a.stored.itemsize
         Ref(f, task.for_method, _Staging).size = f.constant(0)
         with f.when(task.is_threads_first()):
-            entry, row_bytes = (
-                f.variable(task.for_method + sizeof(_Staging)),
-                _row_bytes(sizes, size),
-            )
+            entry = f.variable(task.for_method + sizeof(_Staging))
+            row_bytes = _row_bytes(sizes, size)
             with f.loop(0, sizes.window[0]) as y, f.loop(0, sizes.window[1], pixels) as x:
                 first = (
                     y * sizes.dilation[0] * row_bytes
@@ -171,12 +167,10 @@ class ImplicitDriver(TiledDriver):
     def block_of_b(self, task: Task, item: Value, slab: Slab) -> BlockOfB:
         if self.pack_b is None:
             return super().block_of_b(task, item, slab)
-        f, dot, b, (_, length, runs) = (
-            task.f,
-            self.dot,
-            task.columns_of_b(item, slab),
-            self._runs(task),
-        )
+        f = task.f
+        dot = self.dot
+        b = task.columns_of_b(item, slab)
+        _, length, runs = self._runs(task)
         size, sums = self.tile.b.stored.itemsize, task.column_sums
         block = BlockOfB(task.packed_b, slab.depth * size, f.constant(0), sums, sums)
         with task.unless_just_packed(b, task.block.column):

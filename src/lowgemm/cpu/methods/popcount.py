@@ -178,12 +178,10 @@ class Popcount(Tiled):
         return {"for_method": _MOST_ROWS * (_MAX_DEPTH + CACHE_LINE)}
 
     def driver(self, problem: Problem) -> TiledDriver:
-        target, dot, plain, planes = (
-            self.target,
-            self.dot,
-            super().driver(problem),
-            self._planes(problem),
-        )
+        target = self.target
+        dot = self.dot
+        plain = super().driver(problem)
+        planes = self._planes(problem)
         a_middle, b_middle = (int(bool(x and x.high > 1)) for x in problem.spans)
         b_least = 0 if planes == 1 else b_middle - 1
         storage = plain.storage or panels.Storage(dot, I8)

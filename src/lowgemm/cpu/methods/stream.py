@@ -55,7 +55,10 @@ class StreamDriver(Driver):
     strip_unit: int
 
     def multiply(self, f: Function, task: Task, item: Value) -> None:
-        dot, tile, slab, chunk = self.dot, self.tile, task.whole_depth(), task.current.chunk
+        dot = self.dot
+        tile = self.tile
+        slab = task.whole_depth()
+        chunk = task.current.chunk
         a, b = task.rows_of_a(item, slab, 0, task.rows), task.columns_of_b(item, slab).origin
         # Another job of the series may have cut the rows in another way.
         with task.unless_just_packed(a, task.block.row + (task.rows << 48)):
@@ -71,7 +74,10 @@ class StreamDriver(Driver):
                 stop = (first + chunk).min(task.columns)
                 with f.loop(first, stop, together := round_up(_LEAST_FINISHED, width)) as column:
                     patch = Patch(
-                        *(row, rows, column, (stop - column).min(together)),
+                        row=row,
+                        rows=rows,
+                        column=column,
+                        columns=(stop - column).min(together),
                         sums=task.own_sums,
                         sums_stride=task.sums_stride,
                         row_terms=task.row_terms + row * self.term_bytes,
@@ -111,7 +117,9 @@ class StreamDriver(Driver):
     ) -> None:
         column, group = task.block.column + patch.column, task.job.group
         call = TileCall(
-            *(patch.rows, patch.columns, task.k),
+            rows=patch.rows,
+            columns=patch.columns,
+            depth=task.k,
             a=task.packed_a + patch.row * task.line_stride,
             a_stride=task.line_stride,
             panel=self.panel(task, b, patch.column),
@@ -234,15 +242,15 @@ class Streaming(CpuKernel):
 
     def schedule(self, problem: Problem) -> Schedule:
         target, dot, l2, a = self.target, self.dot, host.caches().l2, self.readers(problem)[0]
-        driver, source, line_bytes = (
-            self.driver(problem),
-            self.source(problem, False),
-            self.line_bytes(problem),
-        )
+        driver = self.driver(problem)
+        source = self.source(problem, False)
+        line_bytes = self.line_bytes(problem)
         (height, width), depth = driver.tile.shape, max(problem.k, HADAMARD)
         mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
         scratch = lay_out_scratch(
-            *(dot, height, round_up(round_up(_LEAST_FINISHED, width), target.vector_bytes // 2)),
+            dot,
+            height,
+            round_up(round_up(_LEAST_FINISHED, width), target.vector_bytes // 2),
             lines=mc,
             line_bytes=line_bytes,
             has_sums=True,
@@ -253,7 +261,8 @@ class Streaming(CpuKernel):
             for_method=self.own_bytes(problem, mc),
         )
         return Schedule(
-            *(driver, scratch),
+            driver=driver,
+            scratch=scratch,
             mc=mc,
             nc=UNLIMITED,
             kc=UNLIMITED,

@@ -163,7 +163,10 @@ class SweepDriver(Driver):
                 with task.unless_just_packed(a, task.block.row):
                     task.pack(self.pack_a, a, *rows, task.row_terms, slab)
             arguments = _Arguments(
-                *(task.rows, task.columns, slab.depth, *rows),
+                task.rows,
+                task.columns,
+                slab.depth,
+                *rows,
                 b=b.origin,
                 b_stride=b.depth_stride,
                 sums=sums,
@@ -258,7 +261,10 @@ class Sweeping(CpuKernel):
         return cycles + (0 if self._is_direct(problem) else cost.epilogue(dot, problem))
 
     def schedule(self, problem: Problem) -> Schedule:
-        target, dot, caches, (a, b) = self.target, self.dot, host.caches(), self.readers(problem)
+        target = self.target
+        dot = self.dot
+        caches = host.caches()
+        a, b = self.readers(problem)
         rows, together = self._rows(problem), self._together(problem)
         # One or two rows of sums can come from L2, which lets B pass in whole rows.
         room = caches.l1 * 2 if rows <= 2 else caches.l1 // 2

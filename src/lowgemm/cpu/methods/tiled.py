@@ -124,10 +124,8 @@ class Tiled(CpuKernel):
     def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
         """The bytes of those that not every method has."""
         stride = padded_stride(self.line_bytes(problem, self.block(problem)[0]))
-        source, band_bytes = (
-            self.source(problem, self.dot.by_lane),
-            round_up(band, self.dot.lanes) * stride,
-        )
+        source = self.source(problem, self.dot.by_lane)
+        band_bytes = round_up(band, self.dot.lanes) * stride
         return {"for_source": source.scratch_bytes(driver.pack_a, band_bytes)}
 
     def _packing_a(self, problem: Problem) -> cost.Packing:
@@ -268,7 +266,8 @@ class Tiled(CpuKernel):
         cases = {"deep": deep and not problem.packed, "tall": tall, "sticky": sticky, "usual": True}
         mirror = Mirror(self.target, dot, None, False, problem.out.format.itemsize)
         return Schedule(
-            *(driver, scratch),
+            driver=driver,
+            scratch=scratch,
             mc=rows,
             nc=columns,
             kc=depth,
@@ -294,7 +293,10 @@ class Tiled(CpuKernel):
 
     def driver(self, problem: Problem) -> TiledDriver:
         target, dot, (a, b) = self.target, self.dot, self.readers(problem)
-        in_place, finish, pack_b, expand = self.a_in_place(problem), None, None, None
+        in_place = self.a_in_place(problem)
+        finish = None
+        pack_b = None
+        expand = None
         storage, from_panel = None, Reader.plain(b.result)
         if problem.packed:
             storage = panels.storage_for(problem)

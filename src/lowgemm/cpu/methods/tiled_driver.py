@@ -143,7 +143,9 @@ class TiledDriver(Driver):
                 width = (left < dot.columns).select(left, most)
                 tile = band.part(dot, row, height, column, width)
                 call = TileCall(
-                    *(height, width, slab.depth),
+                    rows=height,
+                    columns=width,
+                    depth=slab.depth,
                     a=a + row * a_stride,
                     a_stride=a_stride,
                     panel=b.at(dot, column, width.min(dot.columns)),

@@ -71,12 +71,10 @@ class PairedStreaming(Streaming):
         return winograd.TERMS_BYTES
 
     def driver(self, problem: Problem) -> StreamDriver:
-        target, dot, stride, codes = (
-            self.target,
-            self.dot,
-            self.line_bytes(problem),
-            Reader.plain(I8),
-        )
+        target = self.target
+        dot = self.dot
+        stride = self.line_bytes(problem)
+        codes = Reader.plain(I8)
         tile = winograd.PairedTile(target, dot, Reader.plain(U8), codes, False, True, stride)
         fields: dict[str, Any] = vars(super().driver(problem)) | {
             "tile": tile,

@@ -88,10 +88,8 @@ class Panels(PackedMatrix):
         down, across = b.strides[-2:]
         gathered = Order.GATHER_ACROSS if abs(across) < abs(down) else Order.GATHER_ALONG
         order = {across: Order.ACROSS_LINES, down: Order.ALONG_LINES}.get(b.itemsize, gathered)
-        (chosen, dot), reader = (
-            isa.packer(whole.format),
-            Reader(format, factor, panels.element_format(whole.format)),
-        )
+        chosen, dot = isa.packer(whole.format)
+        reader = Reader(format, factor, panels.element_format(whole.format))
         pack = compiler.function(PackPanels(chosen.target, dot, reader, order, not format.is_float))
         staging = None if storage == whole else _allocate(whole, [], depth, columns)
         for index in np.ndindex(*batch) if columns else ():

@@ -162,10 +162,8 @@ class PackPanels(Pack):
     def _short_lines(self, f: Function, address: Value) -> list[Value]:
         """Each group of a vector's worth of lines, by dealing out odd and even groups in rounds."""
         dot, result = self.dot, self.reader.result
-        step, word = (
-            dot.elements * self.reader.stored.itemsize,
-            integer(dot.group * result.itemsize),
-        )
+        step = dot.elements * self.reader.stored.itemsize
+        word = integer(dot.group * result.itemsize)
         addresses = (address + i * step for i in range(self.short_groups))
         vectors = [self.reader.load(f, x, dot.elements).view(word) for x in addresses]
         for _ in range(self.short_groups.bit_length() - 1):

@@ -46,10 +46,8 @@ class RowPlanes(Routine):
                     x = (f.constant(range(width), I8) < span.count.to(I8)).select(x, 0)
                 for part in shuffles.split(x, dot.elements) if self.b_middle else ():
                     total.set(dot.add_up(f, total, part))
-                x, first = (
-                    x.shuffle(order),
-                    line + HEAD + span.start // WORD * self.planes * WORD_BYTES,
-                )
+                x = x.shuffle(order)
+                first = line + HEAD + span.start // WORD * self.planes * WORD_BYTES
                 for plane, flag in enumerate([x.ne(0)] if self.planes == 1 else [x < 0, x.eq(0)]):
                     for word in range(width // WORD):
                         address = first + (word * self.planes + plane) * WORD_BYTES

@@ -48,7 +48,9 @@ def stretches(
         size = (count - done).min(width - column)
         zero = f.load(image.zeros + number * image.zeros_stride, I64)
         yield Stretch(
-            *(done.get(), size, origin + number * image.strides[0]),
+            first=done.get(),
+            size=size,
+            origin=origin + number * image.strides[0],
             top=y * sizes.stride[0] - sizes.before[0],
             left=column * sizes.stride[1] - sizes.before[1],
             zero=zero,

@@ -41,10 +41,8 @@ def lower(context: Lowering, step: Attention) -> Job:
     m, n, slots = out.shape[-2], out.shape[-1], [q, v, out, None, None, None, *rest]
     context.checks.append((less(0, keys), 1))
 
-    height, source = (
-        m if isinstance(m, int) else _MANY,
-        Source("attention", keys=Keys(context.at_most(width), step.causal)),
-    )
+    height = m if isinstance(m, int) else _MANY
+    source = Source("attention", keys=Keys(context.at_most(width), step.causal))
     sizes = height, context.at_most(n), keys if isinstance(keys, int) else _MANY, 1
     a, b, result, _, _, _, *parameters = layouts(sizes[:3], slots)
     assert a and b and result  # noqa: PT018

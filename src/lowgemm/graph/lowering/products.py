@@ -90,7 +90,10 @@ def _problem(step: Product, job: Job, source: Source, sizes: tuple[int, int, int
         slots = {x: slot for slot, x in enumerate(step.operands, first)}
         operations.append(Operation("formula", option=expressions.formula([step.finish], slots)))
     problem = Problem(
-        *(*sizes, a, b, out),
+        *sizes,
+        a,
+        b,
+        out,
         factors=(I8 if step.quantizing else a.format, b.format),
         sums=b.format.sums if step.quantizing else I32 if step.ranges else F32,
         a_zero=a_zero,
@@ -128,10 +131,8 @@ def _describe_windows(context: Lowering, step: Product, sizes: Convolution, job:
         job.fields |= {("image", "sizes", *path): x for path, x in parts.items()}
     job.fields |= {("image", "strides", i): x for i, x in enumerate(image.strides)}
     last = sum((size - 1) * stride for size, stride in image.axes)
-    job.pointers["image", "data"], job.pointers["image", "end"] = (
-        image,
-        image._replace(offset=image.offset + last + itemsize),
-    )
+    job.pointers["image", "data"] = image
+    job.pointers["image", "end"] = image._replace(offset=image.offset + last + itemsize)
     job.fields["job", "for_source"] = field("itself") + 8 * number_of("image")
     job.fields["image", "zeros_stride"] = step.a_zero.strides[0] if step.a_zero else 0
     if step.a_zero:
@@ -145,10 +146,8 @@ def _describe_windows(context: Lowering, step: Product, sizes: Convolution, job:
         own = {Slot.A: whole} | ({Slot.B: step.packing.part_stride} if step.packing else {})
 
         def cut(slot: int, x: View) -> View:
-            (size, across), apart = (
-                x.axes[-1],
-                parts_.size if parts_.interleaved and slot != Slot.A else 1,
-            )
+            size, across = x.axes[-1]
+            apart = parts_.size if parts_.interleaved and slot != Slot.A else 1
             stride = own.get(slot, across * (1 if parts_.interleaved else job.n))  # type: ignore[call-overload]
             return x.with_axes(
                 [*x.axes[:-2], (parts_.size, stride), x.axes[-2], (size, across * apart)]

@@ -65,10 +65,8 @@ def _by_rows(step: Step, rows: Size) -> Step | None:
     if isinstance(step, Product) and step.quantizing and step.fuses:
         views, leading = [step.out, step.a, *step.operands], range(step.out.ndim - 1)
     elif isinstance(step, Map) and step.only_store:
-        views, leading = (
-            step.writes + step.reads,
-            range(min(step.reduced, default=len(step.shape) - 1)),
-        )
+        views = step.writes + step.reads
+        leading = range(min(step.reduced, default=len(step.shape) - 1))
     else:
         return None
     count = next(

@@ -70,10 +70,8 @@ def _joined(product: Product, step: Map) -> Product | None:
     both = replace(
         product, out=views[step.writes[0]], finish=finish, names=product.names + step.names
     )
-    nodes, restoring = (
-        expressions.nodes([finish]),
-        len(both.quantizing.restoring) if both.quantizing else 0,
-    )
+    nodes = expressions.nodes([finish])
+    restoring = len(both.quantizing.restoring) if both.quantizing else 0
     fits = len(nodes) <= MOST_TERMS and len(both.operands) + restoring <= SLOTS - Slot.PARAMETERS
     is_safe = all(memory_of(x) is not memory_of(both.out) for x in both.reads)
     # Wide integers and sines take many registers, and an epilogue has four vectors in flight.

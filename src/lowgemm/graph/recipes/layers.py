@@ -60,10 +60,8 @@ def linear(
     )
     x, out = (each.insert(0, each.ndim == 1) for each in (graph.contiguous(x), out))
     b = View(data.buffer, formats.of(matrix), matrix.shape, (0, 0), start)
-    finish, packing = (
-        given(F32).activated(form.activation),
-        Packing(matrix.storage.format, form.group),
-    )
+    finish = given(F32).activated(form.activation)
+    packing = Packing(matrix.storage.format, form.group)
     graph.add(Product(x, b, out, finish, form.source, packing, quantizing, fuses=fuses))
 
 
@@ -93,10 +91,8 @@ def conv2d(
     b = _part(data, places.filters, form.format, math.prod(form.shape[1:]), count)
     rest = {"a_zero": zero.broadcast(out.shape), "ranges": (span, Range(-form.levels, form.levels))}
     if places.storage:
-        b, rest = (
-            b._replace(strides=(0, 0)),
-            rest | {"packing": Packing(places.storage.format, 0, places.part_stride)},
-        )
+        b = b._replace(strides=(0, 0))
+        rest = rest | {"packing": Packing(places.storage.format, 0, places.part_stride)}
     products.convolve(
         graph, out, codes, b, sizes, real.activated(form.activation), fuses=fuses, **rest
     )
@@ -112,10 +108,8 @@ def _quantized(graph: Graph, x: View, format: Format, span: Range) -> tuple[View
         )
     )
 
-    low, high = (
-        read(ends["least"]).apply("least").min(0),
-        read(ends["greatest"]).apply("greatest").max(0),
-    )
+    low = read(ends["least"]).apply("least").min(0)
+    high = read(ends["greatest"]).apply("greatest").max(0)
     # One step is spare, so that rounding the zero point cannot take a value out of the span.
     steps = span.high - span.low - 1
     step = (high / steps - low / steps).max(_LEAST_SCALE)

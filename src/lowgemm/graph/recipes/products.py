@@ -77,10 +77,8 @@ def attention(
     """`group` heads of queries share each head of keys and values."""
     rows = out if out.is_contiguous() else View.new(out.format, out.shape)
     batch, to = out.shape[:-2], rows
-    q, mask = (
-        graph.contiguous(q).broadcast(batch, kept=2),
-        mask and mask.broadcast((*out.shape[:-1], k.shape[-2])),
-    )
+    q = graph.contiguous(q).broadcast(batch, kept=2)
+    mask = mask and mask.broadcast((*out.shape[:-1], k.shape[-2]))
     k, v = map(graph.contiguous, (k, v))
     if group > 1:
         heads = batch[-1] // group, group

@@ -84,10 +84,8 @@ def name_of(node: fx.Node) -> str:
     """One name for an operator's function, method and symbol. Others' have their module's too."""
     if isinstance(node.target, str):
         return node.target if node.op == "call_method" else f"{node.op}.{node.target}"
-    module, name = (
-        getattr(node.target, "__module__", None) or "",
-        getattr(node.target, "__name__", "?"),
-    )
+    module = getattr(node.target, "__module__", None) or ""
+    name = getattr(node.target, "__name__", "?")
     if module in _TORCHS_OWN or node.target is getattr:
         return name.rstrip("_") if module == "_operator" else name
     return f"{module.removeprefix('torch._ops.')}.{name.removesuffix('.default')}"

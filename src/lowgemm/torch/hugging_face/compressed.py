@@ -66,10 +66,8 @@ def _check(folder: Path, settings: dict[str, Any]) -> None:
     if settings.get("transform_config"):
         raise ValueError("the model has transforms around its layers, which lowgemm does not run")
     for scheme in settings.get("config_groups", {}).values():
-        weights, format = (
-            scheme.get("weights") or {},
-            scheme.get("format") or settings.get("format"),
-        )
+        weights = scheme.get("weights") or {}
+        format = scheme.get("format") or settings.get("format")
         found = weights.get("type"), weights.get("num_bits"), weights.get("strategy"), format
         known = (
             ("int",),
@@ -112,11 +110,9 @@ def _groups(files: dict[str, Any], layer: str) -> Groups:
             else (tensor.float() if tensor.is_floating_point() else tensor).numpy()
         )
 
-    (rows, depth), packed, zero = (
-        _shape(files, layer),
-        part("weight_packed"),
-        part("weight_zero_point"),
-    )
+    rows, depth = _shape(files, layer)
+    packed = part("weight_packed")
+    zero = part("weight_zero_point")
     # Signed values are packed with half their range added, which makes them our codes.
     bits = 8 if packed is None or packed.shape[1] * 4 >= depth else 4
     codes = (

@@ -42,10 +42,8 @@ def read(path: Path) -> Checkpoint:
     with torch.device("meta"):
         expected = [name for name, _ in model_class(config).named_parameters()]
     [number] = (x for x, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, checkpoint = (
-        gguf.get_tensor_name_map(number, config.num_hidden_layers),
-        Checkpoint(model_class, config, {}, {}),
-    )
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    checkpoint = Checkpoint(model_class, config, {}, {})
     for name in expected:
         if match := re.fullmatch(r".*\.(\d+)\.mlp\.experts\.(gate_up|down)_proj", name):
             own = [f"blk.{match[1]}.ffn_{x}_exps.weight" for x in match[2].split("_")]
@@ -82,10 +80,8 @@ def _config(path: Path, reader: Any, architecture: str, tensors: dict[str, Any])
         field("attention.key_length") or config.hidden_size // config.num_attention_heads
     )
     if architecture == "qwen3moe":
-        config.moe_intermediate_size, config.norm_topk_prob = (
-            field("expert_feed_forward_length"),
-            True,
-        )
+        config.moe_intermediate_size = field("expert_feed_forward_length")
+        config.norm_topk_prob = True
     if (kind := field("rope.scaling.type")) in ("linear", "yarn"):
         config.rope_parameters |= {"rope_type": kind, "factor": field("rope.scaling.factor")}
         if kind == "yarn":
@@ -128,10 +124,8 @@ def _groups(path: Path, tensors: list[Any], experts: int, heads: int) -> Groups:
     for tensor in tensors:
         # Read, and not mapped, so that the file does not stay in memory beside the layers.
         data = np.fromfile(path, np.uint8, tensor.n_bytes, offset=tensor.data_offset)
-        rows, block = (
-            tensor.n_elements // int(tensor.shape[0]),
-            gguf.GGML_QUANT_SIZES[tensor.tensor_type][1],
-        )
+        rows = tensor.n_elements // int(tensor.shape[0])
+        block = gguf.GGML_QUANT_SIZES[tensor.tensor_type][1]
         blocks = _in_halves(data.reshape(rows, -1), heads).reshape(-1, block)
         parts.append(gguf_blocks.groups_in(tensor.tensor_type.name, blocks, rows))
     return stacked(parts, experts)

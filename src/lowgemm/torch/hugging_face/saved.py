@@ -18,8 +18,17 @@ from lowgemm.torch import stored
 from lowgemm.torch.workers import Workers
 
 ARRAYS = (
-    *("format", "codes", "scale", "bias", "balance", "mean", "centred"),
-    *("group_scale", "group_zero", "group_offset", "parts"),
+    "format",
+    "codes",
+    "scale",
+    "bias",
+    "balance",
+    "mean",
+    "centred",
+    "group_scale",
+    "group_zero",
+    "group_offset",
+    "parts",
 )
 
 
