@@ -21,6 +21,7 @@ def install(patch, generation=90):
     patch(torch.Tensor, "is_cuda", True)
     patch(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch(torch.cuda, "get_device_properties", lambda device=None: properties)
-    patch(torch.cuda, "current_stream", lambda device=None: SimpleNamespace(cuda_stream=0))
+    patch(torch.cuda, "current_device", lambda: -1)  # which is what a CPU tensor says of itself
+    patch(torch._C, "_cuda_getCurrentRawStream", lambda device: 0)
     patch(torch.cuda, "is_current_stream_capturing", lambda: False)
     patch(torch.cuda, "synchronize", lambda device=None: None)

@@ -1,5 +1,6 @@
 """The GPU path: on a GPU if there is one, and else on CPU tensors under Triton's interpreter."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -25,7 +26,7 @@ originals.module("triton")
 
 import pretend_gpu  # noqa: E402
 
-from lowgemm.cuda import grids, interop, tilings  # noqa: E402
+from lowgemm.cuda import interop, launches, tilings  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 needs_gpu = pytest.mark.skipif(not REAL, reason="needs a GPU")
@@ -36,7 +37,7 @@ both_methods = pytest.mark.parametrize("kernel", ["64x64", "split_k"])
 @pytest.fixture(autouse=True)
 def pretend(monkeypatch):
     if not REAL:
-        pretend_gpu.install(monkeypatch.setattr)
+        pretend_gpu.install(functools.partial(monkeypatch.setattr, raising=False))
 
 
 def gpu(x):
@@ -212,19 +213,34 @@ def test_the_cost_model_and_tuning(monkeypatch, tmp_path):
 def test_the_bulk_copy_engine_is_used_where_alignment_allows(monkeypatch):
     if tilings.card("cuda:0").generation < 90:
         pytest.skip("needs compute capability 9.0")
-    used, start = [], grids.start
+    used, start = [], launches.Launch.__call__
 
-    def watched(*args, **options):
-        used.append(options["a_descriptor"] is not None)
-        start(*args, **options)
+    def watched(launch):
+        used.append(launch.arguments["a_descriptor"] is not None)
+        start(launch)
 
-    monkeypatch.setattr(grids, "start", watched)
+    monkeypatch.setattr(launches.Launch, "__call__", watched)
     x = gpu(values(seeded(), np.int8, 80, 80))
     for a in (x[:, :64], x[:, 1:65]):
         assert_array_equal(
             lg.matmul(a, a.T, kernel="64x64").cpu(), reference.matmul(a.cpu(), a.cpu().T)
         )
     assert used == [True, False]
+
+
+def test_a_repeated_call_reads_its_own_arrays_and_numbers():
+    rng = seeded()
+    memory = gpu(values(rng, np.int8, 3 * 80 * 1280))
+    x, y, misaligned = (memory[i:][: 80 * 1280].view(80, -1) for i in (0, 80 * 1280, 1001))
+    calls = [(x, x, 1.0, 1), (x, y, 2e-5, 16), (misaligned, y, 1e-4, -3), (y, x, 0.5**13, 0)]
+    for (a, w, scale, zero), kernel in itertools.product(calls, ["64x64", "split_k"]):
+        stage = lg.Requantize(scale, zero=zero, dtype=np.int16)
+        expected = reference.matmul(a.cpu(), w.cpu().T, output=stage)
+        assert_array_equal(lg.matmul(a, w.T, output=stage, kernel=kernel).cpu(), expected)
+    for layer in (lg.Linear(values(rng, "f4", 9, 1280)) for _ in range(2)):
+        for rows in (x.float(), y.float()):
+            expected = reference.linear(Weights.from_state(layer.state_dict()), rows.cpu().numpy())
+            assert_allclose(layer(rows[:2]).cpu(), expected[:2], rtol=0, atol=1e-3 * expected.std())
 
 
 def test_a_packed_operand_pickles_as_its_values():

@@ -16,6 +16,8 @@ from lowgemm.model.geometry import result_shape
 
 def multiply(given: Call, context: Context) -> Any:
     backend = backends.of(*given.arrays)
+    if (result := backend.shortcut(given, context)) is not None:
+        return result
     with backend.calling(given):
         checks.check_all_labels(given)
         call, context = backend.adopt(given, context)

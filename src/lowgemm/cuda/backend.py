@@ -9,23 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowgemm.cuda import interop, layer, tilings, uploads
-from lowgemm.cuda.grids import Grids
+from lowgemm.cuda import interop, tilings, uploads
 from lowgemm.cuda.packed import PackedLines
+from lowgemm.cuda.product import ADDENDS, Product
 from lowgemm.model import devices, formats
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call, Context
 from lowgemm.model.epilogue import STRIDED
 from lowgemm.model.formats import BOOL, I8, U8, U64, Format
-from lowgemm.model.geometry import Geometry, Shape, Shaped, Slot
+from lowgemm.model.geometry import Geometry, Shape, Slot
 from lowgemm.model.kernel import Kernel
 from lowgemm.model.packed import Prepared
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import Range
 from lowgemm.model.stages import Stage
 from lowgemm.model.weights import Weights
-
-_ADDENDS = (Slot.A_ZERO, Slot.B_ZERO, Slot.BIAS)
 
 
 class Gpu(Backend):
@@ -97,34 +95,41 @@ class Gpu(Backend):
         """Only what is on the host is read."""
         device = interop.name_of(call.a.device)
         problem = dataclasses.replace(Problem.of(call, geometry), device=device)
-        return problem, {x: Range.of_values(call[x]) for x in _ADDENDS if _is_on_host(call[x])}
+        on_host = (slot for slot in ADDENDS if isinstance(call[slot], int | np.ndarray))
+        return problem, {slot: Range.of_values(call[slot]) for slot in on_host}
+
+    def shortcut(self, given: Call, context: Context) -> Any:
+        """Plain tensors on the current device need no adopting, and a repeat shows them right."""
+        a = given.a
+        is_plain = isinstance(a, torch.Tensor) and a.is_cuda and context.workspace is None
+        if not is_plain or a.get_device() != torch.cuda.current_device():
+            return None
+        call = given._replace(b=given.b.held) if isinstance(given.b, Prepared) else given
+        result = self.repeat(call, context)
+        return (
+            result if result is None or given.out is None else self.deliver(given, result, context)
+        )
 
     def repeat(self, call: Call, context: Context) -> Any:
+        stage = call.output
+        uploaded = uploads.of_stage(stage, call.a.device) if isinstance(stage, Stage) else None
         try:
-            grids = context.launches.get(_key(call))
+            product = context.launches.get(_key(call, uploaded))
         except TypeError:  # an argument is of the wrong kind, and checking it will say how
             return None
-        if grids is None or _overwrites_an_input(call):
+        if product is None or _overwrites_an_input(call):
             return None
-        return self._launch(grids, _lowered(call), context)
+        return product(call, uploaded, context.workspace)
 
     def run(self, planned: Planned, context: Context) -> Any:
-        if _overwrites_an_input(planned.call):
-            return planned.call._replace(out=planned.call.out.clone())
-        assert isinstance(planned.kernel, tilings.Tiling)
-        # An upload has its own strides, and a layer's rows have become int8.
-        call = _lowered(planned.call)
-        arrays = [*call.by_slot()[: Slot.PARAMETERS], *_parameters(call)]
-        geometry = Geometry.of(arrays)
-        grids = Grids(planned.kernel, self.describe(call, geometry)[0], geometry, call.shape)
-        context.remember(_key(planned.call), grids)
-        return self._launch(grids, call, context)
-
-    def _launch(self, grids: Grids, call: Call, context: Context) -> Any:
-        if call.out is None:
-            call = call._replace(out=self.empty(call.a, grids.shape, grids.problem.out.format))
-        grids.launch([*call.arrays, *_parameters(call)], context.workspace)
-        return call.out
+        call, tiling = planned.call, planned.kernel
+        if _overwrites_an_input(call):
+            return call._replace(out=call.out.clone())
+        assert isinstance(tiling, tilings.Tiling)
+        uploaded = call.output and uploads.of_stage(call.output, call.a.device)
+        product = Product(tiling, call, uploaded)
+        context.remember(_key(call, uploaded), product)
+        return product(call, uploaded, context.workspace)
 
     def stopwatch(self, problem: Problem) -> tuple[object, Any]:
         clock = functools.partial(tilings.time_when_idle, problem.device)
@@ -143,42 +148,22 @@ def _check_bytes(**operands: Any) -> None:
             )
 
 
-def _is_on_host(addend: Any) -> bool:
-    return isinstance(addend, int | np.ndarray)
-
-
-def _lowered(call: Call) -> Call:
-    """With its addends on the device or as numbers, and with plain int8 for a layer's rows."""
-    device = call.a.device
-    addends = (uploads.addend(x, device) if isinstance(x, np.ndarray) else x for x in call[3:6])
-    call = Call(*call[: Slot.A_ZERO], *addends, *call[Slot.PARAMETERS :])
-    return call if call.source == STRIDED else layer.with_quantized_rows(call)
-
-
-def _parameters(call: Call) -> list[Any]:
-    return [*uploads.parameters(call.output, call.a.device).values()] if call.output else []
-
-
 def _signature(value: Any) -> Any:
     """All that a launch depends on. The values of host addends count, as they bound the sums."""
+    if value is None or type(value) is int:
+        return value
     if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype, value.device, value.is_cuda
-    if isinstance(value, Shaped):
-        return value.shape, value.dtype
+        return interop.form(value), value.is_cuda
+    if isinstance(value, PackedLines):
+        return value.shape, value.dtype, value.device
     if isinstance(value, np.ndarray):
         is_whole = formats.find(value.dtype) in formats.INTEGERS
         return value.shape, value.strides, value.dtype, is_whole and Range.of_values(value)
     return type(value), value
 
 
-def _key(call: Call) -> Any:
-    stage = call.output
-    if isinstance(stage, Stage):
-        forms = (
-            _signature(x) if devices.on_gpu(x) else (x.shape, x.dtype)
-            for x in stage.parameters.values()
-        )
-        stage = stage._native[0], *forms
+def _key(call: Call, uploaded: uploads.Uploaded | None) -> Any:
+    stage = uploaded.kind if uploaded else call.output
     return stage, *map(_signature, call.arrays), *call[Slot.PARAMETERS + 1 :]
 
 
@@ -193,5 +178,6 @@ def _overlap(x: torch.Tensor, y: Any) -> bool:
 
 
 def _overwrites_an_input(call: Call) -> bool:
-    inputs = (call.a, call.b, *(call[slot] for slot in _ADDENDS))
-    return call.out is not None and any(_overlap(call.out, x) for x in inputs)
+    return call.out is not None and any(
+        _overlap(call.out, call[slot]) for slot in (Slot.A, Slot.B, *ADDENDS)
+    )

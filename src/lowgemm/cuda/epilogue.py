@@ -4,8 +4,8 @@ An array arrives as (pointer, batch strides, row stride, column stride), and a p
 indices, rows, columns, mask, M, N). A parameter, such as a scale or a zero point, is one of:
 
 - (), if it is absent;
-- (integer,), for one number. A real number is the bits of its float64, since Triton would narrow a
-  Python float to float32;
+- (integer,), for a zero point or bias that is one number;
+- (low, high), for one number of a stage: each a `launches.Half` of its int64 or float64;
 - an array with each of its last two strides as (stride,), or as () if it is constant that way.
 
 Triton up to version 3.6 cannot inspect a tuple that holds None or a string. So None is not used,
@@ -43,7 +43,9 @@ def read(array, place, dtype: tl.constexpr):
     if len(array) == 0:
         return tl.full((), 0, dtype)
     elif len(array) == 1:
-        number = tl.cast(array[0], tl.int64)
+        return tl.cast(array[0], tl.int64).to(dtype)
+    elif len(array) == 2:
+        number = (array[0] >> 1) & 0xFFFFFFFF | (array[1] >> 1) << 32
         if dtype == tl.float32 or dtype == tl.float64:
             return number.to(tl.float64, bitcast=True).to(dtype)
         else:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lowgemm.cuda.tilings import ALIGNMENT
 from lowgemm.model import devices
 from lowgemm.model.formats import Array
 
@@ -30,6 +31,12 @@ def as_tensor(array: Any) -> Any:
     if devices.is_cupy(array):
         return torch.utils.dlpack.from_dlpack(array.copy() if needs_copy(array) else array)
     return array.resolve_neg() if needs_copy(array) else array
+
+
+def form(tensor: torch.Tensor) -> Hashable:
+    """All of a tensor that a compiled launch may depend on."""
+    alignment = tensor.data_ptr() % ALIGNMENT
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, tensor.is_neg()
 
 
 def like(model: Any, tensor: torch.Tensor) -> Any:
@@ -54,7 +61,7 @@ def current_queue(device: torch.device) -> Hashable | None:
     """
     if torch.cuda.is_current_stream_capturing():
         return None
-    stream = torch.cuda.current_stream(device).cuda_stream
+    stream = torch._C._cuda_getCurrentRawStream(device.index)  # as Triton asks, which is quick
     return device, stream, threading.get_ident() if stream == _PER_THREAD_STREAM else None
 
 

@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowgemm.cuda import grids, interop, rows, tilings, uploads
+from lowgemm.cuda import tilings
+from lowgemm.cuda.launches import Buffer, Launch, Pointer
+from lowgemm.cuda.rows import quantize_rows
 from lowgemm.model.call import Call
 from lowgemm.model.epilogue import Operation
-from lowgemm.model.formats import F32
+from lowgemm.model.formats import F32, I8, Array
+from lowgemm.model.geometry import Shaped, Slot
 from lowgemm.model.stages import Stage
 from lowgemm.model.weights import HADAMARD, SAFE_TERM
 
+_ROW_TERMS = ("row_scale", "shift", "unit")
 _BLOCK = 1024
 # In place of "restore". An extreme row is measured in a unit of its own, and so needs no float64.
 _RESTORING = (
@@ -25,38 +29,48 @@ _RESTORING = (
 )
 
 
-def _conditioning(stage: Stage, device: torch.device) -> dict[str, Any]:
+def conditioning(stage: Stage) -> dict[str, Array]:
     given = stage.for_source
     balance, mean = given[:-1].reshape(2, -1)
     # The greatest input for which neither the rotated row, its product nor x @ mean overflows.
     gain, shift = abs(balance).max(initial=1).item(), abs(mean).sum(dtype=np.float64, initial=1)
-    safe_size = float(min(given[-1].item() / (HADAMARD * gain), SAFE_TERM / shift))
-    vectors = {"balance": interop.upload(balance, device), "mean": interop.upload(mean, device)}
-    return vectors | {"safe_size": safe_size}
+    safe_size = min(given[-1].item() / (HADAMARD * gain), SAFE_TERM / shift)
+    return {"balance": balance, "mean": mean, "safe_size": np.array([safe_size], np.float32)}
 
 
-def with_quantized_rows(call: Call) -> Call:
-    x, stage, (*batch, depth) = call.a, call.output, call.a.shape
-    matrix, width = x.reshape(x.shape[:-1].numel(), depth), tilings.aligned(depth)
-    codes = x.new_empty((*batch, width), dtype=torch.int8)
-    scales, shifts, units = x.new_empty((3, *batch, 1), dtype=torch.float32)
-    if len(matrix):
-        grids.start(
-            rows.quantize_rows,
-            (len(matrix),),
-            matrix,
-            *matrix.stride(),
-            depth,
-            **uploads.once(_conditioning, stage, x.device),
-            to=codes,
-            to_stride=width,
-            scales=scales,
-            shifts=shifts,
-            units=units,
-            rotated=stage.source.rotated,
-            BK=_BLOCK,
-        )
-    arrays = {"row_scale": scales, "shift": shifts, "unit": units}
-    arrays |= uploads.parameters(stage, x.device)
-    finishing = Stage([*_RESTORING, *stage.operations(False)[1:]], call.result, **arrays)
-    return call._replace(a=codes[..., :depth], output=finishing)
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def lower(
+    call: Call, parameters: dict[str, Any], rows: Buffer
+) -> tuple[Launch, Call, dict[Any, Pointer]]:
+    """The launch that quantizes a layer's rows into `rows`, and the product that is then left.
+
+    Last come the product's arrays that the launch makes, by their slots or names.
+    """
+    x, stage, (*batch, depth) = as_matrix(call.a), call.output, call.a.shape
+    width = tilings.aligned(depth)
+    codes = rows.part(len(x) * width, torch.int8)
+    terms = {name: rows.part(len(x) * F32.itemsize, torch.float32) for name in _ROW_TERMS}
+    launch = Launch(
+        quantize_rows,
+        (len(x),),
+        x=Pointer(Slot.A, x.dtype),
+        down=x.stride(0),
+        across=x.stride(1),
+        depth=depth,
+        **{name: Pointer(name, torch.float32) for name in ("balance", "mean", "safe_size")},
+        to=codes,
+        to_stride=width,
+        **terms,
+        rotated=stage.source.rotated,
+        BK=_BLOCK,
+    )
+    shaped: dict[str, Any] = dict.fromkeys(terms, Shaped((*batch, 1), F32.dtype))
+    operations = [*_RESTORING, *stage.operations(False)[1:]]
+    product = call._replace(
+        a=Shaped(call.a.shape, I8.dtype, Shaped((*batch, width), I8.dtype).strides),
+        output=Stage(operations, call.result, **shaped, **parameters),
+    )
+    return launch, product, {Slot.A: codes, **terms}

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from lowgemm.cuda import grids, tilings
+from lowgemm.cuda import grids, launches, tilings
+from lowgemm.cuda.launches import Pointer
 from lowgemm.model import formats
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import Range
@@ -21,8 +22,10 @@ class PackedLines(PackedMatrix):
         lines = b.new_empty((*batch, columns, tilings.aligned(depth)), dtype=torch.int8)
         self.sums = b.new_empty((*batch, columns), dtype=torch.int64)
         *outer, down, across = matrices.stride()
-        source = (b, tuple(outer) or (0,), across, down)
-        grids.prepare(source, tuple(batch) or (1,), columns, depth, lines, self.sums)
+        source = grids.Strided(Pointer("b", b.dtype), tuple(outer) or (0,), across, down)
+        to, sums = Pointer("lines", lines.dtype), Pointer("sums", self.sums.dtype)
+        launch = grids.preparing(source, tuple(batch) or (1,), columns, depth, to, sums)
+        launches.run([launch], {"b": b, "lines": lines, "sums": self.sums})
         self.lines = lines[..., :depth].mT if b.ndim > 1 else lines[0, :depth]
         super().__init__(b.shape, format.dtype, self.lines.stride())
         self.device, self.values = b.device, Range.of_format(format)

@@ -46,27 +46,27 @@ def _conditioned(values, balance, ks, depth, rotated: tl.constexpr, BK: tl.const
 
 @triton.jit
 def quantize_rows(
-    x, down, across, depth, balance, mean, safe_size, to, to_stride, scales, shifts, units,
+    x, down, across, depth, balance, mean, safe_size, to, to_stride, row_scale, shift, unit,
     rotated: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """One program for each row. It conditions the row twice, which costs less than storing it."""
     number = tl.program_id(0).to(tl.int64)
     row = x + number * down
-    gain = _gain(row, across, depth, safe_size, BK)
-    tl.store(units + number, tl.div_rn(1.0, gain))
+    gain = _gain(row, across, depth, tl.load(safe_size), BK)
+    tl.store(unit + number, tl.div_rn(1.0, gain))
     # Compared as integers, a NaN is greater than any number.
-    largest, shift = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
+    largest, shifts = tl.zeros((BK,), tl.int32), tl.zeros((BK,), tl.float32)
     for step in range(tl.cdiv(depth, BK)):
         ks = step * BK + tl.arange(0, BK)
         values = _load(row, across, ks, depth) * gain
         block = _conditioned(values, balance, ks, depth, rotated, BK)
         largest = tl.maximum(largest, block.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-        shift += values * tl.load(mean + ks, ks < depth, 0)
+        shifts += values * tl.load(mean + ks, ks < depth, 0)
     bits = tl.max(largest, 0)
     least = tl.full((), _LEAST_RANGE, tl.float32)
     scale = tl.div_rn(tl.maximum(bits.to(tl.float32, bitcast=True), least), 127.0)
-    tl.store(scales + number, tl.where(bits < 0x7F800000, scale, float("nan")))
-    tl.store(shifts + number, tl.sum(shift, 0))
+    tl.store(row_scale + number, tl.where(bits < 0x7F800000, scale, float("nan")))
+    tl.store(shift + number, tl.sum(shifts, 0))
     inverse = tl.div_rn(1.0, scale)
     for step in range(tl.cdiv(depth, BK)):
         ks = step * BK + tl.arange(0, BK)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from lowgemm.cuda.launches import Buffer
 from lowgemm.model.formats import I8, U8
 from lowgemm.model.geometry import Step
 from lowgemm.model.kernel import Attribute, Kernel
@@ -103,18 +104,17 @@ class Tiling(Kernel):
         launches = 4000 + 2000 * (splits > 1)
         return launches + waves * (problem.k / splits * step + self.rows * self.columns / 8)
 
-    def buffers(self, problem: Problem) -> list[int]:
-        """The bytes of A's copy and sums, of B's, and of the partial sums."""
-        sizes = []
-        for lines, prepared in zip((problem.m, problem.n), prepares(problem), strict=True):
-            sizes += [prepared * problem.batch * lines * x for x in (aligned(problem.k), 8)]
+    def partial_bytes(self, problem: Problem) -> int:
         splits = self.splits(problem)
-        result = problem.batch * problem.m * problem.n * problem.sums.itemsize
-        return [aligned(size, 128) for size in (*sizes, (splits > 1) * splits * result)]
+        return (splits > 1) * splits * problem.batch * problem.m * problem.n * problem.sums.itemsize
 
     def workspace(self, problem: Problem) -> int:
-        needed = sum(self.buffers(problem))
-        return needed and needed + 128  # with room to align a caller's buffer
+        """For the copies and sums of A and of B, and the partial sums."""
+        sizes = [self.partial_bytes(problem)]
+        for lines, prepared in zip((problem.m, problem.n), prepares(problem), strict=True):
+            sizes += [prepared * problem.batch * lines * x for x in (aligned(problem.k), 8)]
+        needed = sum(aligned(size, Buffer.ALIGNMENT) for size in sizes)
+        return needed and needed + Buffer.ALIGNMENT  # with room to align a caller's buffer
 
 
 KERNELS = (

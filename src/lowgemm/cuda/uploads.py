@@ -3,46 +3,77 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lowgemm.cuda import interop
+from lowgemm.cuda import interop, layer
 from lowgemm.model import devices
+from lowgemm.model.epilogue import STRIDED
 from lowgemm.model.formats import Array
 from lowgemm.model.stages import Stage
 
-_made: weakref.WeakKeyDictionary[Stage, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+class Uploaded(NamedTuple):
+    """A stage, as kernels take it."""
+
+    parameters: dict[str, Any]  # tensors and NumPy scalars
+    values: dict[Hashable, Any]  # for `launches.values`
+    kind: Hashable  # equal for stages that the same launches serve
+
+
+_uploaded: weakref.WeakKeyDictionary[Stage, dict[Hashable, Uploaded]] = weakref.WeakKeyDictionary()
 
 
 def addend(values: Array, device: torch.device) -> torch.Tensor | int:
     return values.astype(np.int64).item() if values.size == 1 else interop.upload(values, device)
 
 
-def once(make: Callable[[Stage, torch.device], Any], stage: Stage, device: torch.device) -> Any:
-    """A stage is immutable, so what is made of it serves all work on one `current_queue`."""
-    queue = interop.current_queue(device)
-    made = _made.setdefault(stage, {}) if queue else {}
-    if (make, queue) not in made:
-        made[make, queue] = make(stage, device)
-    return made[make, queue]
+def of_stage(stage: Stage, device: torch.device) -> Uploaded:
+    """A stage is immutable, so an upload serves all work that is sure to run after it.
+
+    A layer waits for its own, as it does for its weights. That serves every stream and graph.
+    """
+    is_layer = stage.source != STRIDED
+    queue = device if is_layer else interop.current_queue(device)
+    made = _uploaded.setdefault(stage, {}) if queue else {}
+    if queue not in made:
+        uploaded = _upload(stage, device)
+        if is_layer:
+            torch.cuda.synchronize(device)
+        made[queue] = uploaded
+    return made[queue]
 
 
-def parameters(stage: Stage, device: torch.device) -> dict[str, Any]:
-    """Tensors and NumPy scalars, by name."""
-    found: dict[str, Any] = once(_parameters, stage, device)
-    return found
-
-
-def _parameters(stage: Stage, device: torch.device) -> dict[str, Any]:
+def _upload(stage: Stage, device: torch.device) -> Uploaded:
     def uploaded(name: str, values: Any) -> Any:
         if not devices.on_gpu(values):
             is_number = values.size == 1 and values.dtype != np.bool_
             return values.flat[0] if is_number else interop.upload(values, device)
         if (tensor := interop.as_tensor(values)).device != device:
             raise ValueError(f"the stage's {name} is on {tensor.device}, but a is on {device}")
-        return tensor
+        return tensor.detach()  # whose shape and strides its owner cannot change
 
-    return {name: uploaded(name, values) for name, values in stage.parameters.items()}
+    parameters = {name: uploaded(name, x) for name, x in stage.parameters.items()}
+    every = parameters
+    if stage.source != STRIDED:
+        every = parameters | {
+            n: interop.upload(x, device) for n, x in layer.conditioning(stage).items()
+        }
+    forms = [
+        (x.shape, x.dtype)
+        if isinstance(parameters[name], np.generic)
+        else interop.form(parameters[name])
+        for name, x in stage.parameters.items()
+    ]
+    return Uploaded(
+        parameters, {name: _bits(x) for name, x in every.items()}, (stage._native[0], *forms)
+    )
+
+
+def _bits(value: Any) -> Any:
+    if isinstance(value, np.floating):
+        return int(np.float64(value).view(np.int64))
+    return int(value) if isinstance(value, np.integer) else value

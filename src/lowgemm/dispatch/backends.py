@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import Any
 
@@ -10,6 +11,7 @@ from lowgemm.model import devices, forking
 from lowgemm.model.backend import Backend
 
 
+@functools.cache
 def gpu() -> Any:
     """It needs torch and Triton, so it is imported at its first use."""
     with forking.lock:

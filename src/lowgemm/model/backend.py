@@ -90,6 +90,10 @@ class Backend(abc.ABC):
 
     # Running
 
+    def shortcut(self, given: Call, context: Context) -> Any:
+        """The delivered result of a call that `repeat` can take just as it was given, or None."""
+        return None
+
     @abc.abstractmethod
     def repeat(self, call: Call, context: Context) -> Any:
         """Run an unchecked call as an earlier one of its kind ran, or else return None."""

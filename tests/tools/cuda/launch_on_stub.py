@@ -6,6 +6,7 @@ The argument is a compute capability. Results are not computed: `test_cuda.py` c
 """
 
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
@@ -87,7 +88,7 @@ def main(generation):
         launches = install_stub(Path(name), generation)
         check_tilings(Path(name), generation)
         before = launches.value
-        for _ in varied_calls():
+        for _ in itertools.chain(varied_calls(), varied_calls()):  # repeats skip Triton's lookup
             assert launches.value > before
             before = launches.value
         print(f"Triton {triton.__version__}, sm_{generation}: {launches.value} launches")
