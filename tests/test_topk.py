@@ -8,6 +8,7 @@ from support import LAYOUTS, placed, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api import repeated_search
 from lowgemm.api import topk as module
 
 every_metric = pytest.mark.parametrize("metric", ["dot", "cosine", "l2"])
@@ -36,7 +37,7 @@ def test_any_size_and_layout(metric, types):
 @every_metric
 @pytest.mark.parametrize("q", [1, 40])
 def test_ties_zero_vectors_threads_and_chunks(metric, q, monkeypatch):
-    monkeypatch.setattr(module, "_CHUNK_ROWS", 7001)
+    monkeypatch.setattr(module, "MOST_ROWS", 7001)
     rng = seeded(q)
     queries, corpus = (
         rng.integers(-1, 2, shape, np.int8).repeat(40, 1) for shape in ((q, 4), (20_000, 4))
@@ -55,7 +56,24 @@ def test_a_small_search_that_is_repeated_sees_new_values(metric):
         check(queries, corpus, k, metric)
         one = lg.topk(queries[0], corpus, k, metric=metric)
         assert_array_equal(one[1], reference.topk(queries, corpus, k, metric)[1][0], strict=True)
-    assert any(key[-1] == metric for key in module._kept)
+    assert any(metric in kind for kind in repeated_search._kept)
+
+
+@pytest.mark.parametrize("metric", ["dot", "cosine", "l2", "hamming", "jaccard"])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_repeated_search_takes_other_numbers_of_rows_and_filters(metric, threads, monkeypatch):
+    lg.set_num_threads(threads)
+    rng = seeded(metric)
+    queries, corpus = (rng.integers(0, 4, (size, 64), np.uint8) for size in (9, 30_000))
+    lg.topk(queries, corpus[:20_000], 10, metric=metric)
+    monkeypatch.setattr(module, "_sides", None)  # which any other search needs
+    for rows, share in [(30_000, 1), (3, 1), (30_000, 0.1), (500, 0.01), (10, 1), (30_000, 1)]:
+        where = None if share == 1 else rng.random(rows) < share
+        allowed = np.arange(rows) if where is None else np.flatnonzero(where)
+        scores, indices = lg.topk(queries, corpus[:rows], 10, metric=metric, where=where)
+        expected = reference.topk(queries, corpus[allowed], 10, metric)
+        assert_array_equal(scores, expected[0], strict=True)
+        assert_array_equal(indices, allowed[expected[1]], strict=True)
 
 
 @pytest.mark.parametrize(("order", "count"), [("big", 64), ("big", 61), ("little", 64)])
@@ -134,7 +152,7 @@ def test_floats_and_scales_score_the_real_values(metric, k, symmetric):
 @pytest.mark.parametrize("metric", ["dot", "cosine", "hamming"])
 @pytest.mark.parametrize("share", [0, 0.001, 0.03, 0.1, 0.9])
 def test_where(metric, share, monkeypatch):
-    monkeypatch.setattr(module, "_CHUNK_ROWS", 301)
+    monkeypatch.setattr(module, "MOST_ROWS", 301)
     rng = seeded(metric, share)
     queries, corpus = (rng.integers(0, 4, (size, 24), np.uint8) for size in (5, 9000))
     where, forms = rng.random(9000) < share, [corpus]

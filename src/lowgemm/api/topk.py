@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -12,13 +11,14 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from lowgemm.api import repeated_search
 from lowgemm.api.bits import Bits
 from lowgemm.api.candidates import Heaps, Lists, lists_are_quicker
 from lowgemm.api.multiply import run
 from lowgemm.api.packed import Packed
+from lowgemm.api.repeated_search import MOST_BYTES, MOST_ROWS, row_numbers
 from lowgemm.api.scoring import METRICS, ON_BITS, Rows, Scoring
 from lowgemm.cpu.binding import progress as bars
-from lowgemm.cpu.binding import search
 from lowgemm.cpu.runtime import pool
 from lowgemm.model import formats
 from lowgemm.model.arguments import as_array, count, one_of
@@ -28,23 +28,10 @@ from lowgemm.model.quantized import Quantized, float32_range
 from lowgemm.model.ranges import Range
 
 _MAX_ROWS = 2**32 - 1
-_CHUNK_ROWS = 1 << 18
-_CHUNK_BYTES = 16 << 20  # with norms, which then leave the chunk in cache for the product
 _COPY_BYTES = 2 << 20  # of a chunk that is gathered or unpacked
-# A search is small up to these bytes of corpus for all its queries, and this many results. It then
-# runs on one thread, for up to about 30 us, and setting it up would take as long again.
-_SMALL_BYTES, _SMALL_RESULTS = 3 << 20, 1024
-_MAX_KEPT = 64
 # From under one row in this many, the rows that a filter keeps are gathered first. A packed row
 # shares each of its cache lines with 15 others.
 _SPARSE, _SPARSE_IF_PACKED = 3, 25
-
-_kept: dict[Any, _SmallSearch] = {}  # by the shapes and types of the arguments
-
-
-@functools.cache
-def _row_numbers(count: int) -> Array:
-    return np.arange(count, dtype=np.int32)
 
 
 def topk(
@@ -70,29 +57,24 @@ def topk(
         where: A bool for each row of the corpus. Only rows for which it holds are searched.
         progress: Show a progress bar.
     """
-    kind = None
-    if type(queries) is type(corpus) is np.ndarray and where is None and not progress:
-        kind = (queries.shape, queries.dtype, corpus.shape, corpus.dtype, k, metric)
-        if type(k) is int and type(metric) is str and (small := _kept.pop(kind, None)):
-            results = small(queries, corpus)
-            _kept[kind] = small  # it was out of reach of other threads while it ran
-            return results
+    kind = None if progress else repeated_search.kind_of(queries, corpus, k, metric)
+    if kind and (found := repeated_search.repeat(kind, queries, corpus, where)):  # type: ignore[arg-type]
+        return found
     one_of("metric", metric, METRICS)
     asking, searched, is_vector = _sides(queries, corpus, metric)
     is_whole = isinstance(searched.values, Packed)
     total, asked = searched.values.shape[is_whole], len(asking.values)
     allowed = None if where is None else _filter(where, total)
     eligible = total if allowed is None else int(np.count_nonzero(allowed))
-    k, scoring = min(count("k", k), eligible), Scoring(metric, asking, searched)
-    if kind and _SmallSearch.suits(scoring, asking, searched, k):
-        if len(_kept) >= _MAX_KEPT:
-            _kept.clear()
-        _kept[kind] = _SmallSearch(scoring, asking, searched, k, is_vector)
+    k, scoring = count("k", k), Scoring(metric, asking, searched)
+    if kind:
+        repeated_search.keep(kind, scoring, asking, searched, k, eligible)
 
+    k = min(k, eligible)
     lists = lists_are_quicker(asked, eligible, k)
     lists |= scoring.floats_meet_zeros and metric == "l2"  # a stage has no room for heaps too
     best = Lists(asked, k) if lists and not is_whole else Heaps(asked, k, pool.get_limit())
-    size, most = asking.values.size, int(min(best.most_rows, _CHUNK_ROWS))
+    size, most = asking.values.size, int(min(best.most_rows, MOST_ROWS))
     with bars.bar(size * eligible) if progress else contextlib.nullcontext():
         done = 0
         for first, index, chunk in _chunks(searched, allowed, metric, most):
@@ -106,40 +88,6 @@ def topk(
     if torch and isinstance(queries, torch.Tensor):
         return torch.from_numpy(results[0]), torch.from_numpy(results[1])
     return results
-
-
-class _SmallSearch:
-    """All the set-up of a search of plain integers, for later ones of the same shapes and types."""
-
-    def __init__(self, scoring: Scoring, asking: Rows, corpus: Rows, k: int, is_vector: bool):
-        self.scoring, self.heaps = scoring, Heaps(len(asking.values), k, threads=1)
-        self.shape = (k,) if is_vector else (len(asking.values), k)
-        self.bits = BITS.dtype if scoring.metric in ON_BITS else None
-        terms = scoring.terms("corpus", corpus) | {
-            "index": np.arange(len(corpus.values), dtype="i4")
-        }
-        arrays = {name: x.copy() for name, x in (scoring.query_terms | terms).items()}
-        self.stage = self.heaps.stage(scoring.operations, 0, arrays)
-
-    @staticmethod
-    def suits(scoring: Scoring, asking: Rows, corpus: Rows, k: int) -> bool:
-        asked, depth = asking.values.shape
-        is_small = (
-            0 < asked * corpus.values.size <= _SMALL_BYTES and 0 < asked * k <= _SMALL_RESULTS
-        )
-        is_small &= len(corpus.values) <= _CHUNK_ROWS
-        return is_small and not scoring.is_real and depth < 1 << 13  # so no values can overflow
-
-    def __call__(self, queries: Array, corpus: Array) -> tuple[Array, Array]:
-        heaps, stage = self.heaps, self.stage
-        queries = queries if queries.ndim > 1 else queries[None]
-        if self.bits is not None:
-            queries, corpus = queries.view(self.bits), corpus.view(self.bits)
-        self.scoring.refill(stage.parameters, queries, corpus)
-        run(heaps.context, queries, corpus.T, None, 0, 0, None, stage, None, "wrap", False, None)
-        ranks, indices = np.empty(self.shape, np.int32), np.empty(self.shape, np.int64)
-        search.drainer()(heaps.records, heaps.thresholds, ranks, indices)
-        return self.scoring.scores(ranks), indices
 
 
 def _search(
@@ -169,10 +117,10 @@ def _chunks(
     gathers = allowed is not None and sparse * np.count_nonzero(allowed) < total
     if packed and not gathers:
         index = np.arange(values.shape[1], dtype=np.int32)
-        yield 0, index if allowed is None else np.where(allowed, index, np.int32(-1)), corpus
+        yield 0, index if allowed is None else _marked(index, allowed), corpus
         return
     if gathers or isinstance(values, Bits) or metric not in ("dot", "hamming"):
-        nbytes = _COPY_BYTES if gathers or isinstance(values, Bits) else _CHUNK_BYTES
+        nbytes = _COPY_BYTES if gathers or isinstance(values, Bits) else MOST_BYTES
         most = min(max(nbytes // max(depth, 1), 256), most)
     step = 1 << 24 if gathers else most
     for first in range(0, total, step):
@@ -182,9 +130,14 @@ def _chunks(
             for index in (kept[start : start + most] for start in range(0, len(kept), most)):
                 yield first, index, _unpacked(corpus.take(index.astype(np.int64) + first))
         else:
-            index = _row_numbers(_CHUNK_ROWS)[: rows.stop - first]
-            marked = index if allowed is None else np.where(allowed[rows], index, np.int32(-1))
+            index = row_numbers()[: rows.stop - first]
+            marked = index if allowed is None else _marked(index, allowed[rows])
             yield first, marked, _unpacked(corpus.take(rows))
+
+
+def _marked(index: Array, allowed: Array) -> Array:
+    """With -1 where a row is not allowed. `numpy.where` branches, and takes five times as long."""
+    return index | (allowed.astype(np.int8) - 1)
 
 
 def _unpacked(rows: Rows) -> Rows:

@@ -49,11 +49,13 @@ class _Drain(ArrayFunction):
         with f.loop(0, queries) as query:
             record = records.data + query * stride
             first = query * f.load(record)
-            top.drain(f, record, ranks.data + first * 4, indices.data + first * 8)
+            top.drain(
+                f, record, extent(records, 1)[0], ranks.data + first * 4, indices.data + first * 8
+            )
             f.store(thresholds.data + query * 4, f.constant(top.NO_RANK, I32))
 
 
 @functools.cache
 def drainer() -> Any:
-    """(records, thresholds, ranks, indices): empties one thread's heaps into the last two."""
+    """(records, thresholds, ranks, indices): empties the heaps into the last two."""
     return cpython.builtin(b"lowgemm_drain", _Drain(Target()))

@@ -42,7 +42,7 @@ def top(at: Site, x: Value, operation: Operation) -> Value:
     hopeful = rank >= at.read(threshold)
     with f.when(hopeful.any()):
         f.store(spilled := f.stack(rank.nbytes), rank)
-        with f.each_lane(hopeful, at.span.count) as lane:
+        with f.each_lane(hopeful & (at.read(indices) >= 0), at.span.count) as lane:
             own, bound = f.load(spilled + lane * I32.itemsize, I32), at.element(threshold, lane)
             with f.when(own >= f.load(bound, I32)):
                 record = f.load(at.element(heaps, lane), POINTER)
@@ -50,15 +50,20 @@ def top(at: Site, x: Value, operation: Operation) -> Value:
                 index = f.load(at.element(indices, lane), I32).to(I64)
                 heap = record + (at.block.thread * k + HEADER) * 8
                 key = _key(own, first + index)
-                with f.when((key > f.load(heap)) & (index >= 0)):
+                with f.when(key > f.load(heap)):
                     _replace_least(f, heap, k, key)
                     f.store(bound, (f.load(heap) >> 32).to(I32).max(f.load(bound, I32)))
     return x
 
 
-def drain(f: Function, record: Value, ranks: Value, indices: Value) -> None:
-    """Write a record's first heap out, best first, and leave it empty."""
+def drain(f: Function, record: Value, length: Value, ranks: Value, indices: Value) -> None:
+    """Write out the best of a record of `length` fields, best first, and leave its heaps empty."""
     k, heap = f.load(record), record + HEADER * 8
+    with f.loop(k, length - HEADER) as place:  # the other threads' heaps join the first
+        key = f.load(heap + place * 8)
+        with f.when(key > f.load(heap)):
+            _replace_least(f, heap, k, key)
+        f.store(heap + place * 8, f.constant(NO_KEY))
     with f.loop(0, k) as taken:
         last, least = k - 1 - taken, f.load(heap)
         f.store(ranks + last * I32.itemsize, (least >> 32).to(I32))

@@ -114,13 +114,14 @@ def short_groups(dot: Dot, layout: Layout, lines: int, depth: int) -> int:
 
 def pack_panels(target: Target, dot: Dot, layout: Layout, lines: int, depth: int) -> Packing:
     vectors, groups = ceil_div(lines, dot.lanes), ceil_div(depth, dot.group)
+    if short := short_groups(dot, layout, lines, depth):
+        shuffling = vectors * short * short.bit_length() / 2  # as counted
+        return Packing(COSTS.panels_along + shuffling, Order.ALONG_LINES)
 
     def arranging(across: bool) -> float:
         if across:
             each = COSTS.panels_across_single if dot.group == 1 else COSTS.panels_across_group
             return COSTS.panels_across + vectors * groups * each
-        if short := short_groups(dot, layout, lines, depth):
-            return COSTS.panels_along + vectors * short * short.bit_length() / 2  # as counted
         each = COSTS.panels_along_lane * dot.lanes + COSTS.panels_along_block * ceil_div(groups, 4)
         return COSTS.panels_along + vectors * each
 

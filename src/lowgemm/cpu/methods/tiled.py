@@ -138,7 +138,7 @@ class Tiled(CpuKernel):
         return cost.pack_panels(self.target, self.dot, problem.b.transposed(), problem.n, problem.k)
 
     def _short_groups(self, problem: Problem) -> int:
-        if problem.packed or self._packing_b(problem).order.gathers:
+        if problem.packed:
             return 0
         return cost.short_groups(self.dot, problem.b.transposed(), problem.n, problem.k)
 

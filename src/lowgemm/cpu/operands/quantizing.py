@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowgemm.cpu.codegen import Function, Ref, Span, Value, shuffles
+from lowgemm.cpu.codegen.rounding import rounded
 from lowgemm.cpu.operands.packing import Destination, Lines, Pack
 from lowgemm.cpu.operands.panels import Size, round_up
 from lowgemm.model.formats import F32, F64, I32
@@ -103,8 +104,9 @@ class QuantizeRows(Pack):
                     if self.group:
                         factors_at = padded * result.itemsize + k // self.group * F32.itemsize
                         steps = self._stretch_groups(f, steps, line + factors_at)
-                    whole = steps.nearest_integer() + self.reader.offset
-                    f.store(line + k * result.itemsize, whole.to(result))
+                    parts = shuffles.split(steps, min(HADAMARD, self.target.vector_bytes))
+                    whole = [rounded(f, x, result, self.reader.offset) for x in parts]
+                    f.store(line + k * result.itemsize, shuffles.concat(whole))
 
     def _stretch_groups(self, f: Function, steps: Value, factors: Value) -> Value:
         """Each group is stretched to fill the codes, by a whole number: what was exact stays so."""
