@@ -108,3 +108,10 @@ def test_bad_arguments_and_damaged_states():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("shape", [(20, 1, 1, 64), (20, 1, 1, 512), (20, 3, 3, 64)])
+def test_filters_of_one_sign_on_the_brightest_image_stay_in_int16(shape):
+    signs = np.resize([1.0, -1.0], shape[0])[:, None, None, None]
+    layer, x = lg.Conv2d(np.ones(shape) * signs), np.ones((1, 18, 18, shape[3]), np.float32)
+    assert_allclose(layer(x), reference.conv2d(x, layer.dequantize()), rtol=1e-5)

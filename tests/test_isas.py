@@ -16,6 +16,7 @@ from lowgemm.cpu import catalog, host, isa
 from lowgemm.cpu.attention.method import Attending
 from lowgemm.cpu.binding import entry, flat_buffers, programs, progress, tensors
 from lowgemm.cpu.codegen import Target, compiler
+from lowgemm.cpu.methods.centred_stream import CentredStreaming
 from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
 from lowgemm.cpu.methods.implicit import Implicit
@@ -96,7 +97,7 @@ OPERANDS = {
 # Here B's block and the temporaries pass 16 registers, so the loop reads two vectors of B from the
 # stack. Holding three groups of K, not four, spares that and takes 12% longer.
 RELOADS = {("avx2", "int16", "sweep"): 2}
-RELOADS["avx2", "int7", "stream"] = 2  # two steps at once leave no register for one vector
+RELOADS["avx2", "int7", "centred"] = 5  # one vector and some addresses, beside 96 of arithmetic
 
 
 def dot_of(name, family):
@@ -113,7 +114,7 @@ def driver(name, family, method=Tiled, dtype=None, **options):
         problem = dataclasses.replace(problem, spans=(Range(-1, 1), Range(0, 2)))
     if method is Streaming:  # without groups, it has the tile of `Tiled`
         problem = lg.Linear(np.ones((9, 200)), bits=4).plan(np.ones((200, 200), "f4")).problem
-    if method is PairedStreaming or (method is Streaming and family == "int7"):
+    if method in (PairedStreaming, CentredStreaming) or (method is Streaming and family == "int7"):
         problem = lg.Linear(np.ones((99, 200)), bits=7).plan(np.ones((200, 200), "f4")).problem
     if method in (Implicit, Depthwise):
         window = Window((3, 3), channels=64 if method is Implicit else 1, padded_width=64)
@@ -138,6 +139,8 @@ def inner_loop(name, family, method=Tiled):
 def is_offered(name, family, method):
     if method is Streaming:  # whether it is depends on this machine's own layout
         return family == "int7" or (family == "int8" and not dot_of(name, family).tiled_only)
+    if method is CentredStreaming:
+        return family == "int7"
     if method is PairedStreaming:
         return Winograd.suits(ISAS[name], dot_of(name, family))
     if method is Depthwise:  # its loop has branches
@@ -159,9 +162,9 @@ def test_the_inner_loop_holds_its_instruction_and_no_spills(name, family, method
     lines, (instruction, count) = inner_loop(name, family, method), LOOPS[name][family]
     multiplies = sum(instruction in line for line in lines)
     assert multiplies == count if method is Tiled else multiplies >= 2
-    on_the_stack = [line for line in lines if re.search(r"\(%rsp|\[sp|call|\tbl\t", line)]
+    on_the_stack = [line for line in lines if re.search(r"\(%rsp\)|\[sp", line)]
     assert len(on_the_stack) <= RELOADS.get((name, family, method.method), 0)
-    assert all("%ymm" in line for line in on_the_stack)
+    assert not [line for line in lines if re.search(r"call|\tbl\t", line)]
     if name in ("avx2", "avxvnni"):
         assert not [line for line in lines if "zmm" in line]
 

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 import tracemalloc
 
@@ -13,8 +14,10 @@ from lowgemm.api import conditioning
 from lowgemm.api.given_weights import Groups, from_groups
 from lowgemm.cpu import isa
 from lowgemm.dispatch.registry import Preferred
+from lowgemm.model import small_sums
+from lowgemm.model.formats import I8, SMALL_SUMS
 from lowgemm.model.stages import ACTIVATIONS
-from lowgemm.model.weights import Weights, has_small_pairs
+from lowgemm.model.weights import Weights
 
 STYLES = [{}, {"condition": False}, {"bits": 4}, {"bits": 4, "group": 136}, {"group": 24}]
 STYLES += [{"bits": 5}, {"bits": 6, "group": 48}]
@@ -185,12 +188,14 @@ def test_the_greatest_codes_in_a_group_do_not_wrap(bits, size):
     assert_array_equal(layer(x), x @ codes.T)
 
 
-def test_weights_can_be_rounded_to_small_pairs():
+def test_weights_can_be_rounded_to_small_sums():
     weight = values(seeded(), "f4", 50, 203)
     plain, small = (
-        conditioning.from_floats([weight], 8, None, small_pairs=x) for x in (False, True)
+        conditioning.from_floats([weight], 8, None, small_sums=x) for x in (False, True)
     )
-    assert (has_small_pairs(plain.codes), has_small_pairs(small.codes)) == (False, True)
+    assert [small_sums.format_of(x.codes) for x in (plain, small)] == [I8, SMALL_SUMS]
+    signs = conditioning.from_floats([np.sign(weight)], 8, None, False, small_sums=True)
+    assert small_sums.format_of(signs.codes) == SMALL_SUMS
     assert error(small.dequantize(), weight) < 1.5 * error(plain.dequantize(), weight)
 
 
@@ -330,7 +335,9 @@ def test_the_worked_example_of_dynamic_quantization():
 
 
 @pytest.mark.parametrize(
-    "kernel", kernels_of("int8", ["stream", "paired"]) + kernels_of("int7", ["stream"]), ids=str
+    "kernel",
+    kernels_of("int8", ["stream", "paired"]) + kernels_of("int7", ["stream", "centred"]),
+    ids=str,
 )
 def test_seven_bits_at_the_edges(kernel):
     rng = seeded(kernel.name)
@@ -355,5 +362,21 @@ def test_pairs_at_the_edges_of_int16(pair):
     codes[-1, 64:66] = pair
     layer = lg.Linear(lg.Quantized(codes, 1.0))
     assert_array_equal(layer(x), x @ codes.T)
-    is_small = abs(sum(pair)) <= 128 and isa.gains_from_small_pairs()
+    is_small = abs(sum(pair)) <= 128 and isa.gains_from_small_sums()
     assert ("int7" in layer.plan(x).kernel.name) == is_small
+
+
+@pytest.mark.parametrize("last", [43, 44])
+@pytest.mark.parametrize("depth", [12, 48, 71])
+def test_three_steps_at_the_edges_of_int16(last, depth):
+    """Magnitudes that add up to 258 may share an int16, whatever their signs and the inputs'."""
+    signs = np.array(list(itertools.product((-1, 1), repeat=6)))
+    signs = np.tile(signs.reshape(-1, 3, 1, 2).repeat(2, 2).reshape(-1, 12), 6)[:, :depth]
+    codes = np.int8(signs * np.tile([43] * 11 + [last], 6)[:depth])
+    layer, x = lg.Linear(lg.Quantized(codes[:-9], 1.0)), np.float32(127 * signs)
+    assert_array_equal(layer(x), x @ codes[:-9].T)
+    for kernel in kernels_of("int7", ["centred"]):
+        [candidate] = [x for x in layer.plan(x).candidates if x.kernel is kernel]
+        assert candidate.supported == (last == 43 and isa.gains_from_small_sums())
+        if candidate.supported:
+            assert_array_equal(layer.plan(x, kernel=kernel)(x), x @ codes[:-9].T)

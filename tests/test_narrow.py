@@ -66,6 +66,16 @@ def test_no_pair_saturates_beside_a_full_range_operand(kernel):
     assert not supports(kernel, a, b)
 
 
+@scanning
+@pytest.mark.parametrize("kernel", kernels_of("int7"), ids=str)
+@pytest.mark.parametrize("a_ends", [(-128, 127), (-64, 63), (0, 63), (-32, 31), (-2, 2)])
+def test_no_sum_of_steps_leaves_int16(kernel, a_ends):
+    for b_ends in [(-64, 63), (-32, 31), (-16, 15), (-8, 7), (-2, 1)]:
+        a, b = (np.int8(np.resize(x, (97, 1)).repeat(131, 1)) for x in (a_ends, b_ends))
+        check(kernel, a, b.T, a_zero=5)
+        check(kernel, a, lg.pack(b.T))
+
+
 @has_winograd
 def test_one_wide_value_sends_a_call_or_a_plan_to_another_kernel():
     rng = seeded()

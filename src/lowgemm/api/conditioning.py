@@ -84,7 +84,7 @@ def from_floats(
     bits: int,
     group: int | None,
     condition: bool = True,
-    small_pairs: bool = False,
+    small_sums: bool = False,
 ) -> Weights:
     """Of matrices that lie each below the last. It has no bias and no activation."""
     weight = FloatWeight([float_matrix(x) for x in parts])
@@ -106,7 +106,7 @@ def from_floats(
     shape = (rows, -(-depth // group) if group else 0)
     group_scale, group_zero = np.empty(shape, np.float16), np.empty(shape, np.uint8)
     for part, steps, scale[part] in weight.rounded(
-        norms, gains, levels(bits), F32 if group else I8, rotates=rotated, small_pairs=small_pairs
+        norms, gains, levels(bits), F32 if group else I8, rotates=rotated, small_sums=small_sums
     ):
         if group:
             codes[part], group_scale[part], group_zero[part] = fit_groups(steps, bits, group)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lowgemm.model.filter_weights import WIDE, FilterForm, FilterWeights
 from lowgemm.model.formats import Array
-from lowgemm.model.weights import SMALL_PAIR, pair_sizes
+from lowgemm.model.small_sums import MOST_ALIKE, alike_sums
 
 _FEW_CHANNELS = 16
 _DEAD = 1e-2  # of the median norm of a filter
@@ -30,12 +30,9 @@ def from_floats(weight: Array, form: FilterForm, bias: Array) -> FilterWeights:
         form = form._replace(bits=WIDE)
     count, height, width, channels = form.shape
     largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3))).astype(np.float64)
-    if form.bits == 8:  # with room for both of a pair to be rounded up by a whole step
-        largest = (
-            pair_sizes(weight.reshape(count, -1).astype(np.float64))
-            * form.levels
-            / (SMALL_PAIR - 2)
-        )
+    if form.bits == 8:  # with room for each weight of a sum to be rounded up by 1
+        sums = alike_sums(weight.reshape(count, -1).astype(np.float64), form.summed_steps)
+        largest = sums * form.levels / (MOST_ALIKE - 2 * form.summed_steps)
     # A subnormal scale is coarse, and must be rounded up for the codes to fit.
     scale = np.where(largest, largest / form.levels + _LEAST_SCALE, 0).astype(np.float32)
     steps = (weight / np.maximum(scale, _LEAST_SCALE)[:, None, None, None]).reshape(

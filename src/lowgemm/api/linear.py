@@ -99,8 +99,8 @@ class Linear(Layer):
         If they are `for_this_cpu` and it has only AVX2, 8-bit weights take steps about a third
         coarser, which a faster kernel allows. Such layers still give the same bits on any CPU.
         """
-        small_pairs = for_this_cpu and gains_from_small_pairs(bits, group)
-        whole = conditioning.from_floats(weights, bits, group, small_pairs=small_pairs)
+        small_sums = for_this_cpu and gains_from_small_sums(bits, group)
+        whole = conditioning.from_floats(weights, bits, group, small_sums=small_sums)
         ends = itertools.pairwise([0, *itertools.accumulate(map(len, weights))])  # type: ignore[arg-type]
         parts = (whole.rows(slice(*x)) for x in ends)
         return [cls.of(with_finish(*x, None)) for x in zip(parts, biases, strict=True)]
@@ -167,8 +167,8 @@ class Linear(Layer):
         return f"Linear({self.in_features} -> {self.out_features}, {shown})"
 
 
-def gains_from_small_pairs(bits: int, group: int | None) -> bool:
-    return bits == 8 and not group and isa.gains_from_small_pairs()
+def gains_from_small_sums(bits: int, group: int | None) -> bool:
+    return bits == 8 and not group and isa.gains_from_small_sums()
 
 
 def with_finish(weights: Weights, bias: npt.ArrayLike | None, activation: str | None) -> Weights:

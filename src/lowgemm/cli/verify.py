@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 import lowgemm as lg
 from lowgemm import reference
+from lowgemm.api.conditioning import from_floats
 from lowgemm.api.given_weights import Groups, from_groups
 from lowgemm.cli import info
 from lowgemm.cpu import catalog, isa
@@ -136,11 +137,14 @@ def _attentions(kernel: CpuKernel) -> Iterator[_Trial]:
 
 def _layers(kernel: CpuKernel) -> Iterator[_Trial]:
     rng = np.random.default_rng(0)
-    widths = [x for x in (4, 5, 6) if kernel.dot is grouped.dot(x)]
+    widths = [x for x in (4, 5, 6) if kernel.dot is grouped.dot(x) and kernel.method == "stream"]
+    widths += [8] * bool(kernel.dot.b_values)
     widths += [7] * (kernel.method == "paired" or bool(kernel.dot.b_values))
     for bits, (m, n, k) in itertools.product(widths, _SHAPES):
         weight, x = rng.standard_normal((n, k)), rng.standard_normal((m, k), np.float32)
         layer = lg.Linear(weight, bits=bits)
+        if bits == 8:
+            layer = lg.Linear.of(from_floats([weight], bits, None, small_sums=True))
         if bits == 6:  # as a GGUF file has them: with offsets, and a scale for each group of x
             scale, offset = rng.standard_normal((2, n, -(-k // 16))) / 64
             given = Groups(rng.integers(0, 64, (n, k), np.uint8), bits, 16, scale, offset=offset)
@@ -159,6 +163,7 @@ def _trials(kernel: CpuKernel) -> Iterator[_Trial]:
         "depthwise": _convolutions,
         "attention": _attentions,
         "paired": _layers,
+        "centred": _layers,
     }
     yield from own.get(kernel.method, _products)(kernel)
 

@@ -7,6 +7,7 @@ import functools
 from lowgemm.cpu import host, isa
 from lowgemm.cpu.attention.method import Attending
 from lowgemm.cpu.methods.base import CpuKernel
+from lowgemm.cpu.methods.centred_stream import CentredStreaming
 from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
 from lowgemm.cpu.methods.implicit import Implicit
@@ -25,6 +26,7 @@ METHODS = (
     Popcount,
     Streaming,
     PairedStreaming,
+    CentredStreaming,
     Implicit,
     Depthwise,
     Attending,

@@ -16,7 +16,7 @@ from lowgemm.cpu.layer_memory import check_bytes, layout_of, short_digest
 from lowgemm.cpu.operands.packed import Panels, aligned
 from lowgemm.cpu.operands.panels import Storage, round_up
 from lowgemm.model.filter_weights import FilterForm, FilterWeights
-from lowgemm.model.formats import F32, I7, SMALL_PAIRS, Array
+from lowgemm.model.formats import F32, I7, SMALL_PAIRS, SMALL_QUADS, Array
 from lowgemm.model.windows import is_depthwise, is_first_layer
 
 
@@ -46,7 +46,8 @@ class Places(NamedTuple):
 
 
 def _storage(form: FilterForm) -> Storage:
-    return Storage.of({7: I7, 8: SMALL_PAIRS}.get(form.bits, form.format))
+    small = SMALL_QUADS if form.summed_steps == 2 else SMALL_PAIRS
+    return Storage.of({7: I7, 8: small}.get(form.bits, form.format))
 
 
 @functools.lru_cache(4096)

@@ -21,21 +21,22 @@ from lowgemm.cpu.operands import grouped, panels
 from lowgemm.cpu.operands.grouped import GroupedLayout
 from lowgemm.cpu.operands.packed import Panels, aligned
 from lowgemm.cpu.operands.panels import round_up
+from lowgemm.model import small_sums
 from lowgemm.model.epilogue import Source
-from lowgemm.model.formats import BOOL, F16, F32, I7, I8, SMALL_PAIRS, Array, Format
+from lowgemm.model.formats import BOOL, F16, F32, I7, I8, SMALL_PAIRS, SMALL_SUMS, Array, Format
 from lowgemm.model.weights import (
     HADAMARD,
     NUMBERED_ACTIVATIONS,
     Treatment,
     Weights,
-    has_small_pairs,
     is_valid_form,
     levels,
 )
 
 # Saved graphs hold these bytes, so any change to what they mean needs a new number.
-_VERSION = 3
+_VERSION = 4
 _PANELS_AT_ONCE = 16  # of grouped weights, so that packing takes little memory
+_BY_SMALLNESS = (I8, SMALL_PAIRS, SMALL_SUMS)
 _SCALE_TYPES = {x.itemsize: x for x in (F16, F32)}
 
 
@@ -51,7 +52,7 @@ class Header(Structure):
         ("activation", c_int32),
         ("group_scale_bytes", c_int32),
         ("has_offsets", c_int32),
-        ("has_small_pairs", c_int32),
+        ("smallness", c_int32),  # its place in `_BY_SMALLNESS`
         ("layout", c_int32 * 6),  # see `layout_of`
         # Digests, for compiled graphs: of the fields above, and of how it quantizes its rows.
         ("kind", c_int64),
@@ -73,12 +74,12 @@ _VECTORS = {
 }
 
 
-def _stored(bits: int, small_pairs: bool) -> Format:
-    return I7 if bits == 7 else SMALL_PAIRS if small_pairs else I8
+def _stored(bits: int, smallness: int) -> Format:
+    return I7 if bits == 7 else _BY_SMALLNESS[smallness]
 
 
-def _native_dot(group: int, bits: int, small_pairs: bool) -> Dot:
-    return grouped.dot(bits) if group else isa.packer(_stored(bits, small_pairs))[1]
+def _native_dot(group: int, bits: int, smallness: int) -> Dot:
+    return grouped.dot(bits) if group else isa.packer(_stored(bits, smallness))[1]
 
 
 def short_digest(*parts: Any) -> int:
@@ -121,7 +122,9 @@ def _form(raw: bytes) -> Form:
         raise ValueError(
             f"the layer's bytes have version {h.version}, but this lowgemm reads {_VERSION}"
         )
-    native = _native_dot(h.group, h.bits, h.has_small_pairs)
+    if h.smallness not in range(len(_BY_SMALLNESS)):
+        raise ValueError("the layer's header is damaged")
+    native = _native_dot(h.group, h.bits, h.smallness)
     dots = (native, *(dot for each in isa.ALL for dot in each.dots if I8 in dot.takes))
     dot = next((x for x in dots if layout_of(x) == tuple(h.layout)), None)
     valid = is_valid_form(h.depth, h.bits, h.group, h.treatment, h.activation)
@@ -145,7 +148,7 @@ def _form(raw: bytes) -> Form:
         parts=h.parts,
         treatment=Treatment(h.treatment),
         activation=NUMBERED_ACTIVATIONS[h.activation],
-        storage=panels.Storage(dot, _stored(h.bits, h.has_small_pairs)),
+        storage=panels.Storage(dot, _stored(h.bits, h.smallness)),
         grouped=layout,
         offsets=offsets,
         is_native=dot is native,
@@ -180,7 +183,7 @@ class Memory:
     def of(cls, weights: Weights) -> Memory:
         """In this CPU's layout."""
         (rows, depth), scales = weights.codes.shape, weights.group_scale
-        small = not weights.group and has_small_pairs(weights.codes)
+        small = 0 if weights.group else _BY_SMALLNESS.index(small_sums.format_of(weights.codes))
         header = Header(
             version=_VERSION,
             rows=rows,
@@ -192,7 +195,7 @@ class Memory:
             activation=NUMBERED_ACTIVATIONS.index(weights.activation),
             group_scale_bytes=0 if scales is None else scales.itemsize,
             has_offsets=weights.group_offset is not None,
-            has_small_pairs=small,
+            smallness=small,
             layout=layout_of(_native_dot(weights.group, weights.bits, small)),
         )
         data = aligned(_form(bytes(header)).nbytes, make=np.zeros)

@@ -13,12 +13,14 @@ from lowgemm.model import weights
 from lowgemm.model.formats import I8, I16, Array, Format
 from lowgemm.model.geometry import Shape
 from lowgemm.model.ranges import Range
+from lowgemm.model.small_sums import MOST_ALIKE, alike_sums
 from lowgemm.model.weights import NUMBERED_ACTIVATIONS
 from lowgemm.model.windows import Pair, check_groups, checked_padding, pair
 
 FORMAT_VERSION = 1
 MAX_TAPS = 1 << 16  # of a filter, with its channels: 255 * 127 times this fits int32
 WIDE = 12  # the bits of a sensitive layer
+_LONG_TAPS = 512  # from here, ResNet-50's error grows by a tenth; on all layers, by a third
 
 
 class FilterForm(NamedTuple):
@@ -72,6 +74,11 @@ class FilterForm(NamedTuple):
         return I16 if self.bits == WIDE else I8
 
     @property
+    def summed_steps(self) -> int:
+        """See `small_sums.py`. A second needs coarser codes, which only long filters can bear."""
+        return 2 if math.prod(self.shape[1:]) >= _LONG_TAPS else 1
+
+    @property
     def levels(self) -> int:
         """The greatest magnitude of a code. An input has twice as many steps, and one more."""
         safe = math.isqrt(2**30 // math.prod(self.shape[1:])) - 1  # so that sums fit int32
@@ -80,7 +87,7 @@ class FilterForm(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FilterWeights:
-    """The filters are `codes * scale`. At 8 bits, the codes have small pairs."""
+    """The filters are `codes * scale`. At 8 bits, `form.summed_steps` of them fit int16."""
 
     form: FilterForm
     codes: Array
@@ -95,8 +102,8 @@ class FilterWeights:
     def from_state(cls, state: Mapping[str, Any]) -> FilterWeights:
         form = FilterForm.from_numbers(weights.stored_header(state))
         codes = weights.stored_array(state, "codes", form.shape, form.format.name)
-        pairs = weights.pair_sizes(codes.reshape(len(codes), -1)).max() * (form.bits == 8)
-        if Range.of_values(codes).magnitude > form.levels or pairs > weights.SMALL_PAIR:
+        sums = alike_sums(codes.reshape(len(codes), -1), form.summed_steps).max() * (form.bits == 8)
+        if Range.of_values(codes).magnitude > form.levels or sums > MOST_ALIKE:
             raise ValueError("the layer's codes are damaged: some are too large")
         return cls(
             form,

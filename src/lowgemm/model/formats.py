@@ -94,8 +94,12 @@ E5M2 = Format("float8_e5m2", 8, Encoding.FLOAT, exponent_bits=5)
 E2M1 = Format("float4_e2m1fn", 4, Encoding.FLOAT, exponent_bits=2)  # with neither
 BITS = Format("bits", 8, Encoding.UNSIGNED)  # eight flags; a "product" counts those that differ
 
-I7 = Format("int7", 8, Encoding.SIGNED)  # in a byte: how a layer of 7 bits holds its weights
-SMALL_PAIRS = Format("small pairs", 8, Encoding.SIGNED)  # see `weights.pair_sizes`
+I7 = Format("int7", 8, Encoding.SIGNED)  # in a byte, as a layer or `pack` holds such values
+# Bytes that AVX2 can multiply without widening them: see `small_sums.py`.
+SMALL_PAIRS = Format("small pairs", 8, Encoding.SIGNED)  # one step fits int16
+SMALL_QUADS = Format("small quads", 8, Encoding.SIGNED)  # two steps do
+SMALL_SUMS = Format("small sums", 8, Encoding.SIGNED)  # three do, if the other factor is centred
+BYTE_SAFE = (SMALL_PAIRS, SMALL_QUADS, SMALL_SUMS)
 
 INTEGERS = (BOOL, I8, U8, I16, U16, I32, U32, I64, U64)
 SUB_BYTE = tuple(

@@ -93,7 +93,7 @@ class Problem:
             packed=isinstance(call.b, PackedMatrix),
             stored=getattr(call.b, "stored", None),
         )
-        if problem.stored == I7:
+        if problem.stored == I7 and call.source != STRIDED:
             problem = replace(problem, spans=(SEVEN_BITS, SEVEN_BITS))
         if not problem.stores:  # then no way round is worse for it
             return replace(problem, out=Layout(out.format, Step.UNIT, Step.UNIT))

@@ -22,7 +22,7 @@ LEAST_ROW_RANGE = 2.0**-119  # keeps a row's scale a normal float32
 INPUT_GROUPS = (64, 32, 16)  # the sizes of group in which inputs can have scales of their own
 MOST_STRETCH = 2**20  # a row's scale over that of one of its groups
 SAFE_TERM = 2.0**126  # two float32 values up to this add without overflow
-SMALL_PAIR = 128
+
 MAX_FEATURES = 2**17 - HADAMARD  # 127 * 128 times this fits int32
 
 NUMBERED_ACTIVATIONS = (None, *ACTIVATIONS)  # by their number in the format
@@ -246,24 +246,6 @@ def _joined(x: Array, axis: int) -> Array:
 def levels(bits: int) -> int:
     """The greatest magnitude of a layer's rounded inputs, and of weights that have no groups."""
     return 63 if bits == 7 else 127
-
-
-def pair_sizes(rows: Array) -> Array:
-    """For each row: the greatest magnitude of a value, or of the sum of values 2i and 2i + 1.
-
-    Up to `SMALL_PAIR`, such a pair times any two unsigned bytes fits int16. AVX2 can then multiply
-    the bytes as they are, which is a third faster than widening them.
-    """
-    sums = np.add(rows[:, :-1:2], rows[:, 1::2], dtype=np.result_type(rows, np.int16))
-    return np.asarray(
-        np.max([np.maximum(x.max(1, initial=0), -x.min(1, initial=0)) for x in (rows, sums)], 0)
-    )
-
-
-def has_small_pairs(codes: Array) -> bool:
-    step = max((1 << 16) // max(codes.shape[1], 1), 1)  # most layers fail in their first rows
-    blocks = (codes[first : first + step] for first in range(0, len(codes), step))
-    return all(pair_sizes(x).max() <= SMALL_PAIR for x in blocks)
 
 
 def zero_steps(bits: int) -> int:

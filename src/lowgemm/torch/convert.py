@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from lowgemm.api.conditioning import check_bits
-from lowgemm.api.linear import Linear, gains_from_small_pairs
+from lowgemm.api.linear import Linear, gains_from_small_sums
 from lowgemm.torch import choosing, conv, experts, stored
 from lowgemm.torch.choosing import Skip, Unit, is_transposed
 from lowgemm.torch.embedding import QuantizedEmbedding
@@ -189,8 +189,8 @@ class Conversion:
             pairs = zip(modules, weights, strict=True)
             return [[_pending(module, x, bits, group) for x in own] for module, own in pairs]
         if experts.stacks_of(modules[0]):
-            small_pairs = for_this_cpu and gains_from_small_pairs(bits, group)
-            return [[experts.layer_for(x, bits, group, small_pairs) for x in weights[0]]]
+            small_sums = for_this_cpu and gains_from_small_sums(bits, group)
+            return [[experts.layer_for(x, bits, group, small_sums) for x in weights[0]]]
         biases = [getattr(x, "bias", None) for x in modules]
         if first.ndim > 2:
             return [[conv.layer_for(modules[0], first, biases[0], bits)]]

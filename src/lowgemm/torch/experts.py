@@ -35,8 +35,8 @@ def matrices_of(module: Any, name: str) -> Tensor:
 
 
 @standard_floats()
-def layer_for(matrices: Tensor, bits: int, group: int | None, small_pairs: bool = False) -> Experts:
-    weights = conditioning.from_floats([matrices.flatten(0, 1)], bits, group, True, small_pairs)
+def layer_for(matrices: Tensor, bits: int, group: int | None, small_sums: bool = False) -> Experts:
+    weights = conditioning.from_floats([matrices.flatten(0, 1)], bits, group, True, small_sums)
     return Experts.of(dataclasses.replace(weights, parts=len(matrices)))
 
 

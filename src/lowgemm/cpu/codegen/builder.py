@@ -65,10 +65,14 @@ class Builder:
         self.builder.store(initial.raw, slot)
         return Variable(self.builder, slot, initial.format, initial.lanes)
 
-    def stack(self, nbytes: int) -> Value:
-        """Uninitialised memory. Windows needs a whole frame to stay under 4 KB."""
-        slot = self._allocate(ir.ArrayType(ir.IntType(64), -(-nbytes // 8)))
-        return Value(self.builder, slot, POINTER)
+    def stack(self, nbytes: int, pinned: bool = False) -> Value:
+        """Uninitialised memory. Windows needs a whole frame to stay under 4 KB.
+
+        `pinned` memory starts on a cache line, and LLVM cannot move its contents to registers.
+        """
+        slot = self._allocate(ir.ArrayType(ir.IntType(64), -(-nbytes // 8) + 8 * pinned))
+        first = Value(self.builder, slot, POINTER)
+        return first + (-first.to(I64) & 63) if pinned else first
 
     def staging(self, nbytes: int) -> Value:
         """Stack memory that all who ask for this size share."""
@@ -203,6 +207,10 @@ class Builder:
         """Any address will do, as this never faults."""
         read, nearest, data = (self.constant(flag, I32) for flag in (0, 3, 1))
         self.call("llvm.prefetch.p0", None, address, read, nearest, data)
+
+    def keep_order(self) -> None:
+        """LLVM moves no load or store across this. It takes no instruction."""
+        self.builder.fence("seq_cst", "singlethread")
 
     # Atomic int64 operations, all sequentially consistent
 

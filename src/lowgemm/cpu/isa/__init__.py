@@ -19,7 +19,7 @@ from lowgemm.cpu.isa import (
     portable,
 )
 from lowgemm.cpu.isa.base import Dot, Isa
-from lowgemm.model.formats import I7, I8, SMALL_PAIRS, Format
+from lowgemm.model.formats import BYTE_SAFE, I7, I8, Format
 
 # Fastest first, within each architecture.
 _X86 = (amx, avx512bf16, avx512popcnt, avx512vnni, avx512, avxvnni, avx2)
@@ -61,11 +61,11 @@ def best() -> Isa:
 def packer(values: Format) -> tuple[Isa, Dot]:
     """The dot whose panels a packed matrix of such values is laid out for."""
     # A dot for such values alone comes before the one for all bytes.
-    if values in (I7, SMALL_PAIRS):
+    if values in (I7, *BYTE_SAFE):
         own = best()
         return own, next((dot for dot in own.dots if dot.b_values), packer(I8)[1])
     return next((isa, dot) for isa in usable() for dot in isa.dots if values in dot.takes)
 
 
-def gains_from_small_pairs() -> bool:
-    return packer(SMALL_PAIRS)[1] is not packer(I8)[1]
+def gains_from_small_sums() -> bool:
+    return packer(I7)[1] is not packer(I8)[1]

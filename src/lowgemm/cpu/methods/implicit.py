@@ -283,7 +283,14 @@ class Implicit(Tiled):
         plain, target, a = super().driver(problem), self.target, self.readers(problem)[0]
         copy = PackLines(target, self.dot, a, Order.ALONG_LINES, summing=False)
         readers = Reader.plain(a.result), plain.tile.b
-        tile = WindowTile(target, self.dot, *readers, folds=plain.tile.folds, prefetches=False)
+        tile = WindowTile(
+            target,
+            self.dot,
+            *readers,
+            folds=plain.tile.folds,
+            prefetches=False,
+            steps=plain.tile.steps,
+        )
         fields: dict[str, Any] = vars(plain) | {"tile": tile, "pack_a": copy}
         fields["fused"] = self._fused(problem, tile, plain.epilogue)
         return ImplicitDriver(**fields, stage=StageRows(target, copy))

@@ -27,14 +27,14 @@ from lowgemm.cpu.methods.schedule import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.methods.tile import Onward, Tile, panels_for, strips
+from lowgemm.cpu.methods.tile import Onward, Tile, panels_for, strips, word_speed
 from lowgemm.cpu.methods.tiled import MAX_COLUMNS
 from lowgemm.cpu.operands import grouped, panels
 from lowgemm.cpu.operands.packing import Lines, Order, Pack
 from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import F32, I7, I8, SMALL_PAIRS, U8
+from lowgemm.model.formats import BYTE_SAFE, F32, I7, I8, U8
 from lowgemm.model.problem import Problem, rounded_depth
 from lowgemm.model.weights import GROUP_UNIT, HADAMARD, MAX_FEATURES
 
@@ -169,7 +169,7 @@ class Streaming(CpuKernel):
         if problem.k > rounded_depth(MAX_FEATURES):
             return "keeps whole rows in cache, and these are too long"
         if self.dot.b_values and not (
-            problem.spans[1] or problem.b.format.scales or problem.stored == SMALL_PAIRS
+            problem.spans[1] or problem.b.format.scales or problem.stored in BYTE_SAFE
         ):
             return "needs weights of 7 bits"
         return None if problem.packed else "needs a packed B"
@@ -180,7 +180,7 @@ class Streaming(CpuKernel):
 
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
         if self.dot.b_values and problem.source.levels < 64:
-            return Reader(problem.a.format, I7, U8), Reader.plain(I8)
+            return Reader(problem.a.format, I8, U8, lift=64), Reader.plain(I8)
         if not problem.b.format.scales:
             return super().readers(problem)
         layout = grouped.GroupedLayout(self.dot, problem.b.format)
@@ -199,7 +199,16 @@ class Streaming(CpuKernel):
 
     def speed(self, problem: Problem) -> float:
         """Over that of the plain tile."""
-        return 1
+        return word_speed(self.steps(problem))
+
+    def steps(self, problem: Problem) -> int:
+        """That the tile adds up in int16. At 7 bits, four products fit: 4 * 127 * 64 < 2**15."""
+        return 2 if self.readers(problem)[0].lift else 1
+
+    def chunk(self, problem: Problem) -> int:
+        """The columns that all strips of rows pass in turn, while they are in L2."""
+        room = host.caches().l2 // 8 // max(problem.k, HADAMARD)
+        return fit(problem.n, min(room, MAX_COLUMNS), self.driver(problem).tile.shape[1])
 
     def shared_cycles(self, problem: Problem) -> float:
         nbytes = problem.n * problem.k * problem.b.format.bits / 8
@@ -215,9 +224,9 @@ class Streaming(CpuKernel):
         )
         if not scales:
             kept = panels.element_format(b.values)
-            readers = Reader.plain(I7 if a.values == I7 else a.result), Reader(kept, kept, b.result)
+            readers = Reader.plain(a.result), Reader(kept, kept, b.result)
             tile = Tile(target, dot, *readers, folds=bool(a.offset), prefetches=True)
-            tile = replace(tile, panels=panels_for(dot, problem.m))
+            tile = replace(tile, panels=panels_for(dot, problem.m), steps=self.steps(problem))
         return StreamDriver(
             target=target,
             dot=dot,
@@ -268,7 +277,7 @@ class Streaming(CpuKernel):
             kc=UNLIMITED,
             mr=height,
             nr=width,
-            chunk=fit(problem.n, min(l2 // 8 // depth, MAX_COLUMNS), width),
+            chunk=self.chunk(problem),
             # Cutting the columns makes each thread pack the same rows, so rows are cut more
             # readily, and many rows are cut less often.
             tasks_per_thread=4 if problem.m <= 32 else 2,

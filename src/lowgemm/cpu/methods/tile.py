@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import I7, I32, integer
+from lowgemm.model.formats import I32, integer
 
 _CHAINS = 8  # independent sums, that keep two pipes with a latency of four busy
 _PANEL_AHEAD = 1024  # bytes
@@ -21,6 +20,11 @@ def panels_for(dot: Dot, rows: int) -> int:
     """One row by a narrow panel has too few sums to hide the dot's latency."""
     is_narrow = dot.vectors <= 2 and dot.registers == 1 and not (dot.by_lane or dot.own_tile)
     return _CHAINS // dot.vectors if rows == 1 and is_narrow else 1
+
+
+def word_speed(steps: int, has_starts: bool = False) -> float:
+    """Of a tile that adds up steps in int16, over one that widens each, as measured on Zen 3."""
+    return 1 / (0.65 + (0.45 + 0.2 * has_starts) / steps) if steps > 1 else 1
 
 
 def store_sums(
@@ -90,6 +94,7 @@ class Tile(Routine):
     folds: bool  # whether sums start from `weight` times the column sums
     prefetches: bool
     panels: int = field(default=1, kw_only=True)  # that a single row takes at once
+    steps: int = field(default=1, kw_only=True)  # whose products are added up in int16
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -203,29 +208,17 @@ class Tile(Routine):
         self, f: Function, t: TileCall, onward: Onward, height: int, accs: list[list[Variable]]
     ) -> None:
         """The loop over K."""
-        dot, size, width = self.dot, self.b.stored.itemsize, len(accs[0])
-
-        def columns(k: Value) -> Iterator[Value]:
-            addresses = [
-                panel + k * (vectors * dot.lanes * size) + v * dot.elements * size
-                for panel, vectors, v in self.places(t, onward, width)
-            ]
-            for address in addresses[:: dot.vectors] if width > dot.vectors else ():
-                f.prefetch(address + _PANEL_AHEAD)
-            return (self.b.load(f, x, dot.elements) for x in addresses)
+        dot, width = self.dot, len(accs[0])
 
         def step(to: list[list[Variable]], k: Value) -> None:
-            self.step(f, t, height, to, k, columns(k))
+            self.step(f, t, height, to, k, self.columns(f, t, onward, width, k))
 
+        paired = f.constant(0)
+        if self.steps > 1:
+            paired = t.depth - t.depth % (self.steps * dot.group)
+            self.sum_in_words(f, t, onward, accs, (f.constant(0), paired), self.steps)
         # A column of single vectors has too few sums to hide the dot's latency, so it takes two
         # groups at a time. Floats must be summed in the same order by every tile.
-        paired = f.constant(0)
-        if self.a.values == I7 and width <= dot.vectors:
-            paired = t.depth - t.depth % (2 * dot.group)
-            with f.loop(0, paired, 2 * dot.group) as k:
-                self.prefetch(f, onward, k)
-                both = zip(columns(k), columns(k + dot.group), strict=True)
-                self.steps_in_words(f, t, height, accs, k, list(both))  # 4 * 127 * 64 fits
         elif width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
             others = [[f.variable(dot.for_rows(dot.zero(f)))] for _ in accs]
             paired = t.depth - t.depth % (2 * dot.group)
@@ -240,23 +233,65 @@ class Tile(Routine):
                 self.prefetch(f, onward, k)
             step(accs, k)
 
-    def steps_in_words(
+    def columns(
+        self, f: Function, t: TileCall, onward: Onward, width: int, k: Value
+    ) -> Iterator[Value]:
+        """Each vector of B's group at depth k."""
+        dot, size = self.dot, self.b.stored.itemsize
+        addresses = [
+            panel + k * (vectors * dot.lanes * size) + v * dot.elements * size
+            for panel, vectors, v in self.places(t, onward, width)
+        ]
+        for address in addresses[:: dot.vectors] if width > dot.vectors else ():
+            f.prefetch(address + _PANEL_AHEAD)
+        return (self.b.load(f, x, dot.elements) for x in addresses)
+
+    def sum_in_words(
         self,
         f: Function,
         t: TileCall,
-        height: int,
+        onward: Onward,
         accs: list[list[Variable]],
-        k: Value,
-        columns: Sequence[Sequence[Value]],
+        depths: tuple[Value, Value],
+        steps: int,
+        starts: Callable[[], list[Value]] | None = None,
     ) -> None:
-        """Multiply several groups of K, whose products are so small that int16 holds their sum."""
-        dot, depths = self.dot, (k + n * self.dot.group for n in range(len(columns[0])))
-        for row, *factors in zip(
-            accs, *(self.factors(f, t, height, x) for x in depths), strict=True
-        ):
-            for acc, column in zip(row, columns, strict=True):
-                words = (dot.narrow_step(f, *x) for x in zip(factors, column, strict=True))
-                acc.set(acc + dot.widened(f, functools.reduce(Value.__add__, words)))
+        """Part of the loop over K, that widens its sums only after several steps.
+
+        The int16 sums take the registers, so the wide ones wait in memory.
+        """
+        dot, width, every = self.dot, len(accs[0]), [acc for row in accs for acc in row]
+        held = f.stack(len(every) * dot.elements, pinned=True)
+        places = [held + i * dot.elements for i in range(len(every))]
+        for place, acc in zip(places, every, strict=True):
+            f.store(place, acc.get())
+        with f.loop(*depths, steps * dot.group) as first:
+            ks = [first + n * dot.group for n in range(steps)]
+            for k in ks[::2] if width <= dot.vectors else ():
+                self.prefetch(f, onward, k)
+            columns = (self.columns(f, t, onward, width, k) for k in ks)
+            words = self.in_words(f, t, len(accs), first, columns)
+            if starts:
+                words = [x + start for x, start in zip(words, starts() * len(accs), strict=True)]
+            for place, word in zip(places, words, strict=True):
+                f.store(place, f.load(place, dot.sums, dot.lanes) + dot.widened(f, word))
+        for place, acc in zip(places, every, strict=True):
+            acc.set(f.load(place, dot.sums, dot.lanes))
+
+    def in_words(
+        self, f: Function, t: TileCall, height: int, k: Value, steps: Iterable[Iterable[Value]]
+    ) -> list[Value]:
+        """The int16 sums of some steps from k on, row after row. A step is its vectors of B."""
+        dot = self.dot
+        words: dict[tuple[int, int], Value] = {}
+        # Left to itself, LLVM would load early and regroup the additions, and run out of registers.
+        for n, columns in enumerate(map(list, steps)):
+            for row, factor in enumerate(self.factors(f, t, height, k + n * dot.group)):
+                for v, column in enumerate(columns):
+                    product = dot.narrow_step(f, factor, column)
+                    words[row, v] = (words[row, v] + product).fenced() if n else product
+                f.keep_order()
+        return list(words.values())
 
     def step(
         self,

@@ -25,7 +25,7 @@ from lowgemm.cpu.methods.schedule import (
     lay_out_scratch,
     padded_stride,
 )
-from lowgemm.cpu.methods.tile import Tile, panels_for
+from lowgemm.cpu.methods.tile import Tile, panels_for, word_speed
 from lowgemm.cpu.methods.tiled_driver import TiledDriver
 from lowgemm.cpu.methods.unpacking_tile import MOST_ROWS, UnpackingTile
 from lowgemm.cpu.operands import panels
@@ -34,9 +34,10 @@ from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.unpacking import ExpandPanel, PanelReader
 from lowgemm.model.epilogue import STRIDED
-from lowgemm.model.formats import I7, I8, SMALL_PAIRS, TINY_FLOATS
+from lowgemm.model.formats import BYTE_SAFE, I8, SMALL_QUADS, TINY_FLOATS
 from lowgemm.model.geometry import Step
 from lowgemm.model.problem import SIZE_CLASSES, Problem
+from lowgemm.model.ranges import Range
 
 # Sums that must outlast a slab of K wait in scratch, which limits the rows of a task.
 _MAX_SUMS_BYTES = 2 << 20
@@ -57,6 +58,7 @@ _TALL_ROWS = 512
 _FUSED_GROUPS, _FUSED_ROWS = 256, 256
 _UNPACKING_CYCLES = (0.5, 1.5)  # for each vector, as counted: in the tile, and through scratch
 _ROW_WEIGHT_IF_TALL = 8
+_WORD_STEPS = (8, 4, 2, 1)  # they are unrolled, and more would gain under 5%
 
 
 class Tiled(CpuKernel):
@@ -72,7 +74,7 @@ class Tiled(CpuKernel):
 
     def layout_refusal(self, problem: Problem) -> str | None:
         allowed, found = self.dot.b_values, problem.spans[1]
-        if allowed and not (found and allowed.holds(found)) and problem.stored != SMALL_PAIRS:
+        if allowed and not (found and allowed.holds(found)) and problem.stored not in BYTE_SAFE:
             return "needs an operand of 7 bits, and a product large enough to scan it"
         return None
 
@@ -84,10 +86,24 @@ class Tiled(CpuKernel):
         return regroups or super().fits_packed(problem)
 
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
-        """With seven bits in A too, the tile adds two steps before it widens them."""
-        a, b = super().readers(problem)
-        is_small = self.dot.b_values and all(problem.spans) and problem.source == STRIDED
-        return replace(a, values=I7) if is_small and not (a.shift or a.magnitudes) else a, b
+        """The less is added to A to make it unsigned, the more steps fit int16."""
+        (a, b), span = super().readers(problem), problem.spans[0]
+        if self.dot.b_values and span and not (a.shift or a.magnitudes):
+            a = replace(a, values=I8, lift=-span.low)
+        return a, b
+
+    def _steps(self, problem: Problem) -> int:
+        """How many the tile can add up in int16."""
+        if not self.dot.b_values:
+            return 1
+        a, (a_span, b_span) = self.readers(problem)[0], problem.spans
+        greatest = a_span.high + a.lift if a_span and a.lift is not None else 255
+        stored = problem.stored if problem.stored and problem.stored.is_sub_byte else I8
+        each = 2 * min(x.magnitude for x in (b_span, Range.of_format(stored)) if x)
+        steps = (2**15 - 1) // max(greatest * each, 1)
+        if problem.stored == SMALL_QUADS:
+            steps = max(steps, 2)
+        return next(x for x in _WORD_STEPS if x <= max(steps, 1))
 
     def panel_reader(self, problem: Problem) -> PanelReader | None:
         """For a packed B that takes more than one instruction to turn into a factor."""
@@ -108,7 +124,8 @@ class Tiled(CpuKernel):
         readable = Order.of_rows(problem.a) is Order.ALONG_LINES and not problem.b_zero
         readable &= problem.source == STRIDED
         readable &= a.stored.itemsize == a.result.itemsize and not (dot.by_lane or dot.own_tile)
-        converts = bool(a.offset or a.is_encoded) and not host.has_spare_vector_pipes()
+        has_spare_pipes = host.has_spare_vector_pipes() and self._steps(problem) == 1
+        converts = bool(a.offset or a.is_encoded) and not has_spare_pipes
         converts |= bool(a.shift or a.magnitudes)
         return readable and not (converts and problem.n > 2 * dot.columns)
 
@@ -119,7 +136,7 @@ class Tiled(CpuKernel):
 
     def multiplying_cycles(self, problem: Problem) -> float:
         vectors, groups = ceil_div(problem.n, self.dot.lanes), ceil_div(problem.k, self.dot.group)
-        return self.dot.step_cycles(problem.m, vectors) * groups
+        return self.dot.step_cycles(problem.m, vectors) * groups / word_speed(self._steps(problem))
 
     def buffers(self, problem: Problem, driver: TiledDriver, band: int) -> dict[str, int]:
         """The bytes of those that not every method has."""
@@ -316,10 +333,10 @@ class Tiled(CpuKernel):
         # Multiplies hide L3's latency in a tile. A copy has none, so it prefetches from L3 too.
         far = is_far(problem.m, problem.k, a.stored.itemsize * (1 if in_place else 8))
         prefetches = keeps or (far and pack_a.order is Order.ALONG_LINES)
-        from_band = a if in_place else Reader.plain(I7 if a.values == I7 else a.result)
+        from_band = a if in_place else Reader.plain(a.result)
         folds = bool(a.offset) and not is_widened(dot)  # the correction would not fit int32
         tile = Tile(target, dot, from_band, from_panel, folds=folds, prefetches=prefetches)
-        tile = replace(tile, panels=self._panels(problem))
+        tile = replace(tile, panels=self._panels(problem), steps=self._steps(problem))
         if (reader := self.panel_reader(problem)) and not expand:
             tile = UnpackingTile(**vars(tile), panel=reader, height=max(problem.m, 1))
         if epilogue.is_needed(problem, dot):

@@ -41,7 +41,9 @@ class UnpackingTile(Tile):
             )
             if dot.b_values and span.count is None:  # a unit's codes add up to at most 30
                 whole = [*loaded, *([x] * (unit // dot.group) for x in offsets)]
-                self.steps_in_words(f, t, height, sets[0], span.start, whole)
+                words = self.in_words(f, t, height, span.start, zip(*whole, strict=True))
+                for acc, word in zip((x for row in sets[0] for x in row), words, strict=True):
+                    acc.set(acc + dot.widened(f, word))
                 continue
             for n, columns in enumerate(zip(*loaded, strict=True)):
                 k, is_sure = span.start + n * dot.group, span.count is None or not n

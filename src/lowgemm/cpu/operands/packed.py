@@ -18,7 +18,7 @@ from lowgemm.cpu.operands.packing import Destination, Lines, Order, PackPanels
 from lowgemm.cpu.operands.panels import Storage
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model import formats
-from lowgemm.model.formats import I8, SMALL_PAIRS, SUB_BYTE, Array, Format
+from lowgemm.model.formats import I7, I8, SUB_BYTE, Array, Format
 from lowgemm.model.geometry import Shape
 from lowgemm.model.packed import PackedMatrix
 from lowgemm.model.ranges import SEVEN_BITS, Range, factor_format
@@ -77,8 +77,8 @@ class Panels(PackedMatrix):
         if not (format.is_float or stored):
             factor = factor_format(format, scan.as_scanned(values, format))
         kept = panels.element_format(factor)
-        if SEVEN_BITS.holds(values) and not format.is_float and isa.gains_from_small_pairs():
-            factor, kept = I8, SMALL_PAIRS
+        if SEVEN_BITS.holds(values) and not format.is_float and isa.gains_from_small_sums():
+            factor, kept = I8, I7
         whole = storage = Storage.of(stored or kept)
         if values.magnitude < 16 and not (format.is_float or stored):
             storage = Storage.of(next(filter(values.fits, SUB_BYTE), whole.format))

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from lowgemm.cpu import isa
 from lowgemm.cpu.codegen import CACHE_LINE, Function, Operand, Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.model.formats import BOOL, I7, I8, SMALL_PAIRS, U8, Format
+from lowgemm.model.formats import BOOL, BYTE_SAFE, I7, I8, U8, Format
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import Range
 
@@ -20,7 +20,7 @@ def round_up(size: Size, multiple: int) -> Size:
 
 def element_format(values: Format) -> Format:
     """The narrowest format of whole bytes that holds such values as they are."""
-    return I8 if values in (BOOL, I7, SMALL_PAIRS) or values.is_sub_byte else values
+    return I8 if values in (BOOL, I7, *BYTE_SAFE) or values.is_sub_byte else values
 
 
 def layout_of(dot: Dot) -> tuple[int, ...]:

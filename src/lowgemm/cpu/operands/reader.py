@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.codegen import Function, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands.panels import element_format
-from lowgemm.model.formats import BOOL, I7, I8, I32, I64, U8, Format, integer
+from lowgemm.model.formats import BOOL, I8, I32, I64, U8, Format, integer
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Reader:
     result: Format
     shift: int = 0  # the low bits to drop, for an estimate
     magnitudes: bool = False  # whether to drop the sign
+    lift: int | None = None  # makes narrow values unsigned, where the usual 128 is too much
 
     @classmethod
     def plain(cls, format: Format) -> Reader:
@@ -28,7 +29,8 @@ class Reader:
 
         It acts as a zero point, and is taken out again through the other operand's sums.
         """
-        return {(I8, U8): 128, (U8, I8): -128, (I7, U8): 64}.get((self.values, self.result), 0)
+        usual = {(I8, U8): 128, (U8, I8): -128}.get((self.values, self.result), 0)
+        return usual if self.lift is None else self.lift
 
     @property
     def is_encoded(self) -> bool:

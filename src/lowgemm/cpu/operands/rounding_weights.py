@@ -6,6 +6,7 @@ square of a float32 overflows or vanishes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from lowgemm.cpu.codegen import Address, Function, Routine, Span, Value, compile
 from lowgemm.cpu.operands.quantizing import LANES, blocks, rotated
 from lowgemm.model import formats
 from lowgemm.model.formats import F32, F64, I32, Array, Format
+from lowgemm.model.small_sums import MOST_MAGNITUDES, STEP, SUMMED_STEPS
 from lowgemm.model.weights import HADAMARD
 
 _LEAST_SCALE = float(np.finfo(np.float32).smallest_subnormal)
@@ -92,7 +94,7 @@ class RoundRows(_Pass):
 
     result: Format  # int8, or float32 for steps that are yet to be rounded in groups
     rotates: bool
-    small_pairs: bool  # whether the sums of neighbours must stay in that range too
+    small_sums: bool  # whether the rounded steps must be `SMALL_SUMS`
 
     def emit(
         self, f: Function, x: Residual, norms: Address, gains: Address, levels: Value, to: Rounded
@@ -109,10 +111,13 @@ class RoundRows(_Pass):
                 block = rotated(f, block, span) if self.rotates else block
                 f.store(to.scratch + offset, block)
                 pairs = block + block.shuffle([lane ^ 1 for lane in range(span.width)])
-                for each in (block, pairs)[: 1 + self.small_pairs]:
+                for each in (block, pairs)[: 1 + self.small_sums]:
                     sizes = abs(each).view(I32)  # which order as the floats do
                     largest.set(largest.max(shuffles.reduce(sizes, Value.max, LANES)))
             step = shuffles.reduce(largest.get(), Value.max).view(F32).to(F64) / levels.to(F64)
+            if self.small_sums:  # each of a run's weights may be rounded up by half a step
+                most = MOST_MAGNITUDES - SUMMED_STEPS - 0.01
+                step = step.max(self._greatest_run(f, to.scratch, x.depth).to(F64) / most)
             # A subnormal scale is coarse, and must be rounded up for the codes to fit.
             scale = (step * norm + _LEAST_SCALE).to(F32)
             f.store(to.scales + row * F32.itemsize, (norm > 0).select(scale, 0))
@@ -122,6 +127,15 @@ class RoundRows(_Pass):
                 steps = steps if self.result.is_float else steps.nearest_integer().to(self.result)
                 address = to.steps + (row * x.depth + span.start) * self.result.itemsize
                 f.store(address, steps, count=span.count)
+
+    def _greatest_run(self, f: Function, row: Value, depth: Value) -> Value:
+        """The greatest sum of magnitudes that the kernel adds up in one int16."""
+        run, greatest = SUMMED_STEPS * STEP, f.variable(f.constant(0, F32, STEP))
+        with f.loop(0, depth - depth % run, run) as k:
+            steps = (f.load(row + (k + i) * F32.itemsize, F32, STEP) for i in range(0, run, STEP))
+            sums = functools.reduce(Value.__add__, map(abs, steps))
+            greatest.set(greatest.max(sums + sums.shuffle([lane ^ 1 for lane in range(STEP)])))
+        return shuffles.reduce(greatest.get(), Value.max)
 
 
 class FloatWeight:
