@@ -50,9 +50,25 @@ class GroupedTile(Routine):
     groups_inputs: bool  # whether a row's codes are followed by a factor for each group
 
     @property
+    def together(self) -> int:
+        """How many steps can be added up in int16, which gets two products from each."""
+        return 1 << ((2**15 - 1) // (2 * 127 * (2**self.layout.bits - 1))).bit_length() >> 1
+
+    @property
+    def in_words(self) -> bool:
+        """Whether a whole group is."""
+        dot = self.layout.dot
+        return bool(dot.b_values) and self.layout.scales.longest <= self.together * dot.group
+
+    @property
     def shape(self) -> tuple[int, int]:
-        """Each row takes two integer and two float accumulators."""
-        return self.target.registers // (5 * self.layout.dot.registers), self.layout.columns
+        """Each row takes two integer and two float accumulators.
+
+        Sums in int16 gain more from sharing the unpacking among twice the rows than they lose by
+        keeping the floats in memory.
+        """
+        rows = self.target.registers // (5 * self.layout.dot.registers)
+        return rows * (1 + self.in_words), self.layout.columns
 
     def emit(self, f: Function, t: TileCall, groups: Value, group: Value, a_sums: Address) -> None:
         for height in f.switch(t.rows, range(1, self.shape[0] + 1)):
@@ -104,9 +120,8 @@ class GroupedTile(Routine):
         self, f: Function, lines: list[Value], codes: Value, group: Value
     ) -> list[list[Value]]:
         layout, dot, rows = self.layout, self.layout.dot, Reader.plain(self.layout.row_format)
-        # How many steps can be added up in int16, which gets two products from each.
-        together = 1 << ((2**15 - 1) // (2 * 127 * (2**layout.bits - 1))).bit_length() >> 1
-        in_words = dot.b_values and layout.scales.longest <= together * dot.group
+        together, in_words = self.together, self.in_words
+        is_crowded = in_words and len(lines) > self.shape[0] // 2  # so nothing is loaded early
         zero = dot.zero(f).view(I16) if in_words else dot.zero(f)
         accs = [[f.variable(zero) for _ in range(VECTORS)] for _ in lines]
         steps, signs = run_of(layout.bits), layout.code_format
@@ -115,9 +130,10 @@ class GroupedTile(Routine):
             first = codes + k * (layout.columns * layout.bits // 8)
             for offset in range(0, places.stop, CACHE_LINE):
                 f.prefetch(first + (NEAR_BYTES + offset))
-            stored = [f.load(first + place, U8, dot.elements) for place in places]
             words: dict[tuple[int, int], Value] = {}  # not yet widened, by row and vector
             for step in range(steps):
+                if not step or is_crowded:
+                    stored = [f.load(first + place, U8, dot.elements) for place in places]
                 unpacked = [_codes(stored[v::VECTORS], layout.bits, step) for v in range(VECTORS)]
                 columns = [x.to(signs).to(dot.factor(signs)) for x in unpacked]
                 for i, (line, row) in enumerate(zip(lines, accs, strict=True)):
@@ -130,9 +146,11 @@ class GroupedTile(Routine):
                         word = dot.narrow_step(f, column, factor)
                         words[i, v] = word = words[i, v] + word if (i, v) in words else word
                         if in_words:
-                            acc.set(acc + words.pop((i, v)))
+                            acc.set((acc + words.pop((i, v))).fenced())
                         elif (step + 1) % min(together, steps) == 0:
                             acc.set(acc + dot.widened(f, words.pop((i, v))))
+                    if is_crowded:
+                        f.keep_order()
         return [[dot.widened(f, x) if in_words else x.get() for x in row] for row in accs]
 
 
