@@ -92,9 +92,8 @@ def conv2d(
         columns = filters[:, i, j].reshape(groups, len(w) // groups, w.shape[3]).mT
         with np.errstate(all="ignore"):
             total += (rows @ columns)[..., 0, :]
-    total = total.reshape(*sizes.pixels, len(w)) + np.asarray(0 if bias is None else bias).astype(
-        exact
-    )
+    offsets = np.asarray(0 if bias is None else bias).astype(exact)
+    total = total.reshape(*sizes.pixels, len(w)) + offsets
     nothing = np.empty((*sizes.pixels, 0), x.dtype), np.empty((0, len(w)), w.dtype)
     return matmul(*nothing, bias=total, **options)
 
@@ -251,9 +250,8 @@ def quantize_rows(weights: Weights, x: Array) -> tuple[Array, Array]:
     rows = (x * gain * weights.balance).astype(np.float32)
     rows = hadamard(rows) if weights.rotated else rows
     largest = abs(rows).max(1, keepdims=True, initial=LEAST_ROW_RANGE)
-    scale = np.where(np.isfinite(largest), largest / levels(weights.bits), np.nan).astype(
-        np.float32
-    )
+    finite = np.where(np.isfinite(largest), largest, np.nan)
+    scale = (finite / levels(weights.bits)).astype(np.float32)
     steps = np.nan_to_num(rows * (1 / scale))
     if not (weights.groups_inputs and steps.size):
         return np.rint(steps).astype(np.int8), scale / gain

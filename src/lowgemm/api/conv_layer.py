@@ -102,18 +102,15 @@ class Conv2d(Layer):
         else:  # with no pixels, there may still be padding
             blank = np.zeros((1, *sizes.reach, image.shape[3]), image.dtype)
             result = np.tile(self.run(blank, context)[:, :1, :1], (*sizes.pixels, 1))
-        return (
-            tensors.converter(formats.of(result))(result).to(x.dtype)
-            if hasattr(x, "is_cpu")
-            else result
-        )
+        if not hasattr(x, "is_cpu"):
+            return result
+        return tensors.converter(formats.of(result))(result).to(x.dtype)
 
     @property
     def bias(self) -> Array:
         """A copy."""
-        return np.ndarray(
-            self.shape[0], np.float32, self._memory.data, self._memory.places.bias
-        ).copy()
+        memory = self._memory
+        return np.ndarray(self.shape[0], np.float32, memory.data, memory.places.bias).copy()
 
     def with_finish(self, bias: npt.ArrayLike | None, activation: str | None) -> Conv2d:
         """A layer with the same quantized weight, and this bias and activation."""

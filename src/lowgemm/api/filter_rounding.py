@@ -11,6 +11,9 @@ from lowgemm.model.small_sums import MOST_ALIKE, alike_sums
 _FEW_CHANNELS = 16
 _DEAD = 1e-2  # of the median norm of a filter
 _MANY_DEAD = 0.04  # of the filters
+# Longer filters are rounded so that AVX2 can add up two steps in int16. That adds a tenth to
+# ResNet-50's error, where doing it to all filters would add a third.
+_LONG_TAPS = 512
 _LEAST_SCALE = np.finfo(np.float32).smallest_subnormal
 
 
@@ -31,14 +34,13 @@ def from_floats(weight: Array, form: FilterForm, bias: Array) -> FilterWeights:
     count, height, width, channels = form.shape
     largest = np.maximum(weight.max((1, 2, 3)), -weight.min((1, 2, 3))).astype(np.float64)
     if form.bits == 8:  # with room for each weight of a sum to be rounded up by 1
-        sums = alike_sums(weight.reshape(count, -1).astype(np.float64), form.summed_steps)
-        largest = sums * form.levels / (MOST_ALIKE - 2 * form.summed_steps)
+        summed = 2 if height * width * channels >= _LONG_TAPS else 1
+        sums = alike_sums(weight.reshape(count, -1).astype(np.float64), summed)
+        largest = sums * form.levels / (MOST_ALIKE - 2 * summed)
     # A subnormal scale is coarse, and must be rounded up for the codes to fit.
     scale = np.where(largest, largest / form.levels + _LEAST_SCALE, 0).astype(np.float32)
-    steps = (weight / np.maximum(scale, _LEAST_SCALE)[:, None, None, None]).reshape(
-        count, -1, channels
-    )
-    steps = steps.clip(-form.levels, form.levels)
+    steps = weight / np.maximum(scale, _LEAST_SCALE)[:, None, None, None]
+    steps = steps.reshape(count, -1, channels).clip(-form.levels, form.levels)
     codes = _keeping_sums(steps, axis=1 if height * width > 1 else 2)
     return FilterWeights(form, codes.astype(form.format.dtype).reshape(form.shape), scale, bias)
 

@@ -82,9 +82,8 @@ def _is_alive(given: Groups) -> Array:
     alive = np.ones(len(given.codes), bool)
     if given.zero is not None and given.codes.size:
         suspects = np.flatnonzero(given.codes[:, 0] == given.zero[:, 0])
-        zeros = given.zero[suspects].astype(np.uint8)[
-            :, np.arange(given.codes.shape[1]) // given.size
-        ]
+        groups = np.arange(given.codes.shape[1]) // given.size
+        zeros = given.zero[suspects].astype(np.uint8)[:, groups]
         alive[suspects] = (given.codes[suspects] != zeros).any(1)
     return alive
 

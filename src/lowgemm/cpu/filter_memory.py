@@ -17,6 +17,7 @@ from lowgemm.cpu.operands.packed import Panels, aligned
 from lowgemm.cpu.operands.panels import Storage, round_up
 from lowgemm.model.filter_weights import FilterForm, FilterWeights
 from lowgemm.model.formats import F32, I7, SMALL_PAIRS, SMALL_QUADS, Array
+from lowgemm.model.small_sums import MOST_ALIKE, alike_sums
 from lowgemm.model.windows import is_depthwise, is_first_layer
 
 
@@ -24,6 +25,7 @@ class Header(Structure):
     _fields_ = (
         ("form", c_int64 * 16),
         ("layout", c_int32 * 6),
+        ("has_small_quads", c_int64),
         ("kind", c_int64),  # a digest of the fields above
         ("digest", c_uint8 * 32),
     )
@@ -45,8 +47,8 @@ class Places(NamedTuple):
     nbytes: int
 
 
-def _storage(form: FilterForm) -> Storage:
-    small = SMALL_QUADS if form.summed_steps == 2 else SMALL_PAIRS
+def _storage(form: FilterForm, has_small_quads: bool) -> Storage:
+    small = SMALL_QUADS if has_small_quads else SMALL_PAIRS
     return Storage.of({7: I7, 8: small}.get(form.bits, form.format))
 
 
@@ -54,7 +56,7 @@ def _storage(form: FilterForm) -> Storage:
 def _places(raw: bytes) -> Places:
     header = Header.from_buffer_copy(raw.ljust(HEADER_BYTES, b"\0"))
     form = FilterForm.from_numbers(list(header.form))
-    native, (count, *window) = _storage(form), form.shape
+    native, (count, *window) = _storage(form, header.has_small_quads), form.shape
     dots = (native.dot, *(dot for each in isa.ALL for dot in each.dots if form.format in dot.takes))
     if (dot := next((x for x in dots if layout_of(x) == tuple(header.layout)), None)) is None:
         raise ValueError("the layer's header is damaged")
@@ -66,10 +68,9 @@ def _places(raw: bytes) -> Places:
         if is_plain
         else part * form.groups + dot.overrun
     )
-    starts = [HEADER_BYTES + i * vector for i in range(3)]
-    return Places(
-        form, None if is_plain else storage, dot is native.dot, *starts, part, starts[-1] + body
-    )  # type: ignore[call-arg]
+    scale, bias, filters = (HEADER_BYTES + i * vector for i in range(3))
+    kept = None if is_plain else storage
+    return Places(form, kept, dot is native.dot, scale, bias, filters, part, filters + body)
 
 
 class FilterMemory:
@@ -83,10 +84,10 @@ class FilterMemory:
     @classmethod
     def of(cls, weights: FilterWeights) -> FilterMemory:
         """In this CPU's layout."""
-        form = weights.form
-        header = Header(tuple(form.numbers()), layout_of(_storage(form).dot))
+        form, columns = weights.form, weights.codes.reshape(len(weights.codes), -1).T
+        is_small = bool(alike_sums(columns.T, 2).max() <= MOST_ALIKE)
+        header = Header(tuple(form.numbers()), layout_of(_storage(form, is_small).dot), is_small)
         header.kind, places = short_digest(header), _places(bytes(header))
-        columns = weights.codes.reshape(form.shape[0], -1).T
         body = (
             Panels.of_parts(columns, form.groups, places.storage.format).data
             if places.storage

@@ -31,11 +31,8 @@ def multiply(call: Call, run: Callable[[Call], Any]) -> Any:
         place = (number, rows, columns, slice(group * filters, (group + 1) * filters))
 
         def part(array: Any, place: Any = place) -> Any:
-            return (
-                array
-                if array is None or not np.ndim(array)
-                else np.broadcast_to(array, shape)[place]
-            )
+            is_number = array is None or not np.ndim(array)
+            return array if is_number else np.broadcast_to(array, shape)[place]
 
         zero = int(np.broadcast_to(call.a_zero, (shape[0], 1, 1, 1))[number].item())
         a, b_zero = windows.copy(number, rows, columns, group, zero), call.b_zero
@@ -43,9 +40,8 @@ def multiply(call: Call, run: Callable[[Call], Any]) -> Any:
         stage = call.output and call.output.with_parameters(part)
         band = Call(a, b[:, place[3]], result[place], zero, b_zero, part(call.bias), stage)
         band = band._replace(overflow=call.overflow)
-        if (
-            stage and call.sums != band.sums
-        ):  # the padding has widened A, but not what a stage takes
+        # The padding may have widened A, but not what a stage takes.
+        if stage and call.sums != band.sums:
             sums = run(band._replace(out=None, output=None, dtype=I32))
             band = band._replace(a=np.int8(a[..., :0]), b=b[:0, place[3]], bias=sums)
         run(band)

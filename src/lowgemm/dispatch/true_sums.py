@@ -99,10 +99,8 @@ class TrueSums(NamedTuple):
             array = np.asarray(values)
             return np.asarray(array if dtype.hasobject else low_bits(array)).astype(dtype)
 
-        a = call.a
-        b = call.b
-        a_zero = typed(call.a_zero)
-        b_zero = typed(call.b_zero)
+        a, b = call.a, call.b
+        a_zero, b_zero = typed(call.a_zero), typed(call.b_zero)
         a_ones, b_ones = (np.broadcast_to(np.int8(1), x.shape) for x in (a, b))
         # A zero point's K axis, of size 1, stands for the other operand's kept axis, if any.
         if b.ndim == 1 and a_zero.ndim:

@@ -70,9 +70,8 @@ def _from_dlpack(tensor: Any) -> Array:
     torch, format = sys.modules["torch"], formats.find(tensor.dtype)
     tensor = (tensor if torch.is_grad_enabled() else tensor.detach()).resolve_neg()
     if format and not (format.in_numpy or tensor.requires_grad):
-        return np.from_dlpack(tensor.view(getattr(torch, f"uint{8 * format.itemsize}"))).view(
-            format.dtype
-        )
+        bits = tensor.view(getattr(torch, f"uint{8 * format.itemsize}"))
+        return np.from_dlpack(bits).view(format.dtype)
     return np.from_dlpack(tensor)
 
 

@@ -20,7 +20,6 @@ from lowgemm.model.windows import Pair, check_groups, checked_padding, pair
 FORMAT_VERSION = 1
 MAX_TAPS = 1 << 16  # of a filter, with its channels: 255 * 127 times this fits int32
 WIDE = 12  # the bits of a sensitive layer
-_LONG_TAPS = 512  # from here, ResNet-50's error grows by a tenth; on all layers, by a third
 
 
 class FilterForm(NamedTuple):
@@ -74,11 +73,6 @@ class FilterForm(NamedTuple):
         return I16 if self.bits == WIDE else I8
 
     @property
-    def summed_steps(self) -> int:
-        """See `small_sums.py`. A second needs coarser codes, which only long filters can bear."""
-        return 2 if math.prod(self.shape[1:]) >= _LONG_TAPS else 1
-
-    @property
     def levels(self) -> int:
         """The greatest magnitude of a code. An input has twice as many steps, and one more."""
         safe = math.isqrt(2**30 // math.prod(self.shape[1:])) - 1  # so that sums fit int32
@@ -87,7 +81,7 @@ class FilterForm(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FilterWeights:
-    """The filters are `codes * scale`. At 8 bits, `form.summed_steps` of them fit int16."""
+    """The filters are `codes * scale`. At 8 bits, the codes have small pairs at the least."""
 
     form: FilterForm
     codes: Array
@@ -102,8 +96,8 @@ class FilterWeights:
     def from_state(cls, state: Mapping[str, Any]) -> FilterWeights:
         form = FilterForm.from_numbers(weights.stored_header(state))
         codes = weights.stored_array(state, "codes", form.shape, form.format.name)
-        sums = alike_sums(codes.reshape(len(codes), -1), form.summed_steps).max() * (form.bits == 8)
-        if Range.of_values(codes).magnitude > form.levels or sums > MOST_ALIKE:
+        pairs = alike_sums(codes.reshape(len(codes), -1), 1).max() * (form.bits == 8)
+        if Range.of_values(codes).magnitude > form.levels or pairs > MOST_ALIKE:
             raise ValueError("the layer's codes are damaged: some are too large")
         return cls(
             form,

@@ -21,10 +21,8 @@ SUMMED_STEPS = 3
 def _sums(rows: Array, steps: int) -> Array:
     """Of the values that share an int16 over so many steps. Those past the end count as 0."""
     padded = np.pad(rows, ((0, 0), (0, -rows.shape[1] % (steps * STEP))))
-    kind = np.result_type(rows, np.int16)
-    pairs = np.add(padded[:, ::2], padded[:, 1::2], dtype=kind).reshape(
-        len(rows), padded.shape[1] // (steps * STEP), steps, 2
-    )
+    pairs = np.add(padded[:, ::2], padded[:, 1::2], dtype=np.result_type(rows, np.int16))
+    pairs = pairs.reshape(len(rows), padded.shape[1] // (steps * STEP), steps, 2)
     return np.asarray(sum(pairs[:, :, step] for step in range(steps)))
 
 

@@ -69,9 +69,8 @@ class QuantizedConv(QuantizedLayer):
         vars(self)["_numbers"] = tuple(layer.form.numbers())
 
     def shape_of(self, part: str) -> tuple[int, ...]:
-        return (self.out_channels, self.layer.form.shape[3], *self.kernel_size)[
-            : None if part == "weight" else 1
-        ]
+        shape = (self.out_channels, self.layer.form.shape[3], *self.kernel_size)
+        return shape if part == "weight" else shape[:1]
 
     def forward(self, x: Tensor) -> Tensor:
         axes = len(self.kernel_size)

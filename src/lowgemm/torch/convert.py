@@ -54,12 +54,12 @@ def quantize(
 
     Args:
         bits: 8; 7, which is faster for many rows; or 6, 5 or 4, which are smaller and lossy. The
-            output head and embeddings stay at 8, and under 7 so do convolutions.
+            output head and embeddings stay at 8, and with 4 to 6 so do convolutions.
         group: As for `lowgemm.Linear`.
         skip: Modules to leave alone, with all inside them: themselves, their names, the ends of
             their names, or glob patterns.
         embeddings: Whether to quantize the table of tokens too, which a tied head then shares. By
-            default, under 7 bits.
+            default, with 4 to 6 bits.
         fuse: Whether a compiled graph may fuse a layer with its neighbours. Eager models are
             never rewritten.
     """
@@ -180,7 +180,8 @@ class Conversion:
 
     def _layers(self, weights: list[list[Tensor]]) -> list[list[Any]]:
         modules, first = self._unit.modules, weights[0][0]
-        bits, group, _, _, _, for_this_cpu = self._options
+        bits, group = self._options.bits, self._options.group
+        for_this_cpu = self._options.for_this_cpu
         if first.is_cuda and (bits, group) != (8, None):
             raise ValueError(
                 f"on a GPU, layers have 8 bits and no groups; got {bits=} and {group=}"

@@ -59,12 +59,9 @@ class _Generate(Wrapper):
         chooses = any(
             kwargs.get(x, getattr(config, x, None)) not in (None, False) for x in _OWN_CACHE
         )
-        if not (
-            chooses
-            or args[1:]
-            or "generation_config" in kwargs
-            or kwargs.get("use_cache", config.use_cache) is False
-        ):
+        passes_config = bool(args[1:]) or "generation_config" in kwargs
+        has_no_cache = kwargs.get("use_cache", config.use_cache) is False
+        if not (chooses or passes_config or has_no_cache):
             kwargs["cache_implementation"] = "static"
             if hasattr(config, "max_cache_len"):
                 kwargs["max_cache_len"] = _CACHE_LENGTH
@@ -74,10 +71,8 @@ class _Generate(Wrapper):
 class _Processors(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         processors = self.__wrapped__(*args, **kwargs)
-        if (
-            getattr(args[0] if args else kwargs["generation_config"], "cache_implementation", None)
-            != "static"
-        ):
+        config = args[0] if args else kwargs["generation_config"]
+        if getattr(config, "cache_implementation", None) != "static":
             return processors  # assisted generation, for one, looks at their classes
         new = type(processors)()
         for forbids, group in itertools.groupby(processors, _only_forbids):

@@ -21,10 +21,9 @@ class Workers:
         self._threads, self._tasks = torch.get_num_threads(), list[Future[Any]]()
         self._pool, self._running = ThreadPoolExecutor(self._threads), dict[Future[Any], int]()
         self._bar = tqdm(
-            None,
-            title,
-            total,
-            False,
+            desc=title,
+            total=total,
+            leave=False,
             unit=unit,
             unit_scale=True,
             delay=_QUIET_SECONDS,

@@ -217,15 +217,12 @@ class Merge(Routine):
                         f.load(x + row * F32.itemsize, F32) for x in (*factors, found.totals)
                     )
                     x = f.load(sums.at(row, span.start), self.raw, span.width).to(F32)
-                    if (
-                        not self.raw.is_float
-                    ):  # so what rounding takes from the weights goes to the mean
+                    if not self.raw.is_float:  # what rounding takes from weights goes to the mean
                         x = x.intrinsic("fmuladd", scale, mean * weight)
                     x *= share
                     if case >= 2:
-                        x = f.load(results.at(row, span.start), F32, span.width).intrinsic(
-                            "fmuladd", kept, x
-                        )
+                        earlier = f.load(results.at(row, span.start), F32, span.width)
+                        x = earlier.intrinsic("fmuladd", kept, x)
                     if case % 2:
                         f.store(
                             out.at(row, span.start, self.out),

@@ -95,9 +95,8 @@ def sine(x: Value, quarters: int = 0) -> Value:
     pieces = [(_TURNS >> 192 - bits & 0xFFFFFF) * 2.0**-bits for bits in range(24, 193, 24)]
     parts = (fraction(x.to(F64) * piece) for piece in pieces)
     turns = fraction(sum(parts, x.to(F64).like(quarters / 4)))
-    nearest = (abs(turns) > 0.25).select(
-        turns.like(0.5).intrinsic("copysign", turns) - turns, turns
-    )
+    mirrored = turns.like(0.5).intrinsic("copysign", turns) - turns
+    nearest = (abs(turns) > 0.25).select(mirrored, turns)
     return (nearest * _polynomial(nearest * nearest, _SINE)).to(F32)
 
 

@@ -167,13 +167,10 @@ class DepthwiseTile(Routine):
                 for v in vectors:
                     result = dot.finish(accs[-1][v].get())
                     if self.has_zeros:  # a window has a sum for each channel, so no epilogue could
-                        address = (
-                            filters.zeros + (channels.start + v * dot.lanes) * dot.sums.itemsize
-                        )
-                        centred = totals[-1][v].to(dot.sums) - ((x.zero + self.a.offset) * taps).to(
-                            dot.sums
-                        )
-                        result -= f.load(address, dot.sums, dot.lanes) * centred
+                        place = (channels.start + v * dot.lanes) * dot.sums.itemsize
+                        zeros = f.load(filters.zeros + place, dot.sums, dot.lanes)
+                        of_zeros = ((x.zero + self.a.offset) * taps).to(dot.sums)
+                        result -= zeros * (totals[-1][v].to(dot.sums) - of_zeros)
                     f.store(sums + finished * sums_stride + v * result.nbytes, result)
             for held in (accs, totals):
                 for older, younger in zip(held[::-1], [*held[-2::-1], None], strict=True):

@@ -97,10 +97,8 @@ class TiledDriver(Driver):
             onward = Onward(b.column_bytes * dot.columns, *ahead, unwanted=zero)
             place = {"job": task.job, "block": task.block, "item": item, "patch": band}
             f.run(self.fused, t=call, onward=onward, **place)
-        return band.part(dot, rows, band.rows - rows, zero, band.columns), (
-            a[0] + rows * a[1],
-            a[1],
-        )
+        rest = band.part(dot, rows, band.rows - rows, zero, band.columns)
+        return rest, (a[0] + rows * a[1], a[1])
 
     def slabs(self, task: Task) -> Iterator[Slab]:
         return task.slabs()

@@ -43,9 +43,8 @@ def _lay_out(uses: Uses, buffer: Buffer) -> list[Buffer]:
     """Returns the new buffer, if there is one."""
     assert buffer.whole
     old, rest = buffer.whole, range(2, buffer.whole.ndim)
-    new = View.new(old.format, old.permute(0, *rest, 1).shape).permute(
-        0, -1, *(i - 1 for i in rest)
-    )
+    stored = View.new(old.format, old.permute(0, *rest, 1).shape)
+    new = stored.permute(0, -1, *(i - 1 for i in rest))
     steps = {
         i: step for i in uses.readers[buffer] | uses.writers[buffer] if (step := uses.steps[i])
     }

@@ -290,9 +290,8 @@ class Translator:
             view = self._layout(tensor, Buffer(input=len(self.inputs)))
             number = self.inputs.setdefault(node, len(self.inputs))
             view.buffer.input = number
-            if (
-                node.op != "placeholder"
-            ):  # Dynamo guards those, but examples may be wrong about others
+            # Dynamo guards its inputs, but the examples of other nodes may be wrong.
+            if node.op != "placeholder":
                 given = View.of_input(number, view.format, view.ndim)
                 self.graph.checks += [
                     has_form(number, view.format, view.ndim),
