@@ -80,7 +80,7 @@ INTERRUPT_EVERYWHERE = """
     def interrupt(frame, event, _):
         global remaining
         module = frame.f_globals.get("__name__", "")
-        ours = module in (compiler.__name__, compiler.uses_llvm.__module__)
+        ours = module in (compiler.__name__, compiler.uses_llvm.__module__, "lowgemm.model.forking")
         if event in ("call", "c_return") and (ours or module.startswith("llvmlite.binding")):
             remaining -= 1
             if remaining == 0:

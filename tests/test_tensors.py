@@ -15,16 +15,11 @@ from lowgemm.compat import gemmlowp, mkldnn
 
 torch = originals.module("torch")
 
-native = pytest.mark.skipif(
-    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch is too old"
-)
-
 
 def tensor(dtype, *shape):
     return torch.from_numpy(values(seeded(shape), dtype, *shape))
 
 
-@native
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint8, np.int16, np.float16, np.float32])
 def test_views_of_every_type_stay_on_the_native_path(dtype, monkeypatch):
     a, b = tensor(dtype, 2, 9, 14), tensor(dtype, 14, 11)

@@ -358,7 +358,6 @@ def test_a_whole_new_weight_or_bias_takes_effect(bits):
         module.weight = new.weight.T
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", [str(isa.usable()[0]), "portable"])
 def test_a_saved_graph_carries_its_weights_to_any_cpu(name, tmp_path):
     attention = nn.TransformerEncoderLayer(10, 2, 16, batch_first=True)
@@ -369,15 +368,14 @@ def test_a_saved_graph_carries_its_weights_to_any_cpu(name, tmp_path):
     expected = exported.module()(x)
     assert error(expected, model(x)) < 0.02
     torch.export.save(exported, tmp_path / "model.pt2")
-    torch.jit.trace(model, x, check_trace=False).save(tmp_path / "traced")
     torch.save((x, expected), tmp_path / "case")
     code = """
         import os, torch, lowgemm.torch
         others = [lowgemm.torch.quantize(torch.nn.Linear(70, 128)) for _ in range(9)]
         os.chdir(os.environ["FOLDER"])
         x, expected = torch.load("case")
-        for model in (torch.export.load("model.pt2").module(), torch.jit.load("traced")):
-            torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-4)
+        model = torch.export.load("model.pt2").module()
+        torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-4)
         print(len(lowgemm.torch.operators._copies) > 0)
     """
     repacked = python(code, FOLDER=tmp_path, LOWGEMM_ISA=name)

@@ -7,7 +7,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
-        python: ["3.11", "3.13"]
+        python: ["3.14", "3.15"]
     runs-on: ${{ matrix.os }}
     defaults:
       run:

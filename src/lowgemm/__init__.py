@@ -31,7 +31,7 @@ from lowgemm.model.quantized import Quantized
 from lowgemm.model.stages import Blend, Dequantize, Multiplier, Requantize
 from lowgemm.selection.rule import Select
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attribute",
@@ -82,8 +82,7 @@ else:
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'lowgemm' has no attribute {name!r}")
-        with forking.lock:
-            public = importlib.import_module("lowgemm.api.public")
+        public = forking.locked(importlib.import_module)("lowgemm.api.public")
         globals().update({each: getattr(public, each) for each in public.__all__})
         globals().pop("__getattr__", None)  # while it exists, CPython looks attributes up slowly
         return globals()[name]

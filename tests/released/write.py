@@ -32,10 +32,27 @@ def layers(rng):
         "relu": lg.Linear(weight, bias, activation="relu"),
         "unconditioned": lg.Linear(weight, condition=False),
         "4 bits": lg.Linear(weight, bias, bits=4, activation="gelu"),
+        **{f"{bits} bits": lg.Linear(weight, bias, bits=bits) for bits in (5, 6, 7)},
+        "given 2 bits": lg.Linear(
+            lg.Quantized(np.int8(np.sign(weight)), np.ones((9, 5)), bits=2, group=16)
+        ),
         "groups": lg.Linear(weight, bias, group=24),
         "given": lg.Linear(lg.quantize(weight), bias),
         "given zero points": lg.Linear(lg.quantize(weight, axis=0, signed=False, symmetric=False)),
         "given 4 bits": lg.Linear(lg.quantize(weight, bits=4, group=16, symmetric=False)),
+    }
+    return {name: (f, f.state_dict(), x, f(x), f.dequantize()) for name, f in made.items()}
+
+
+def convolutions(rng):
+    """As `layers`."""
+    weight, bias = rng.standard_normal((5, 3, 3, 64)), rng.standard_normal(5)
+    x = rng.standard_normal((2, 4, 5, 64), np.float32)
+    made = {
+        "long filters": lg.Conv2d(weight, bias, padding=1, activation="relu"),
+        "short filters": lg.Conv2d(weight[:, :1, :2], stride=2),
+        "7-bit filters": lg.Conv2d(weight, bits=7, padding="same"),
+        "sensitive filters": lg.Conv2d(weight[:4, ..., :8].repeat(2, 0), groups=8),
     }
     return {name: (f, f.state_dict(), x, f(x), f.dequantize()) for name, f in made.items()}
 
@@ -61,6 +78,11 @@ def products(rng):
         calls[f"Packed {dtype.__name__}"] = functools.partial(lg.matmul, a.astype(dtype), packed)
     calls["Packed vector"] = functools.partial(lg.matmul, a, lg.pack(b[:, 0]))
     calls["Select"] = functools.partial(lg.matmul, a, b, kernel=lg.Select(method="tiled"))
+    filters = lg.pack_filters(b.T.reshape(11, 2, 2, 5))
+    calls["Filters"] = functools.partial(lg.conv2d, a.reshape(1, 3, 4, 5), filters)
+    bits = lg.Bits(b.view(np.uint8), 2, count=41, order="little", values=[2, 0, 1, 0])
+    calls["Bits"] = functools.partial(lg.matmul, a, bits)
+    calls["Packed 2 bits"] = functools.partial(lg.matmul, a, lg.pack(b >> 6))
     quantized = lg.quantize(rng.standard_normal((3, 20)), bits=4, group=8, symmetric=False)
     calls["Quantized"] = functools.partial(operator.methodcaller("dequantize"), quantized)
     return with_results(calls)
@@ -77,10 +99,35 @@ def for_torch():
     return models, with_results({"bfloat16": functools.partial(lg.matmul, a, a, output=stage)})
 
 
+def for_transformers(folder):
+    """Saves a mixture of experts there, and returns some tokens with its logits."""
+    import transformers
+
+    sizes = dict.fromkeys(["hidden_size", "moe_intermediate_size", "head_dim", "vocab_size"], 32)
+    counts = dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_hidden_layers"], 1)
+    config = transformers.Qwen3MoeConfig(**sizes, **counts, num_experts=2, num_experts_per_tok=1)
+    mixture = transformers.AutoModelForCausalLM.from_config(config).eval()
+    lowgemm.torch.quantize(mixture, bits=4).save_pretrained(folder)
+    ids = torch.arange(6)[None]
+    return ids, mixture(ids).logits.detach()
+
+
+def with_convolution():
+    layers = nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 16)
+    return nn.Sequential(*layers).eval()
+
+
+def compiled_model():
+    compiled, x = lowgemm.torch.compile(with_convolution()), torch.randn(2, 32, 3, 3)
+    return compiled, compiled.state_dict(), x, compiled(x)
+
+
 if __name__ == "__main__":
     rng, folder = np.random.default_rng(0), Path(__file__).with_name(lg.__version__)
     torch.manual_seed(0)
     folder.mkdir()
-    (folder / "layers.pickle").write_bytes(pickle.dumps(layers(rng)))
+    (folder / "layers.pickle").write_bytes(pickle.dumps(layers(rng) | convolutions(rng)))
     (folder / "products.pickle").write_bytes(pickle.dumps(products(rng)))
     torch.save(for_torch(), folder / "torch.pt")
+    torch.save(compiled_model(), folder / "compiled.pt")
+    torch.save(for_transformers(folder / "mixture"), folder / "logits.pt")

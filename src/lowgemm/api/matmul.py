@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy.typing as npt
 
@@ -16,10 +16,8 @@ from lowgemm.model.stages import Stage
 
 CONTEXT = Context(launches)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def _quick_without_options(full: Function) -> Function:
+def _quick_without_options[Function: Callable[..., Any]](full: Function) -> Function:
     """Filling in eleven keyword defaults takes CPython half as long as a whole tiny product."""
 
     @functools.wraps(full)

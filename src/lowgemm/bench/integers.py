@@ -107,7 +107,7 @@ def wide(m: int, n: int, k: int, small: bool = False) -> Case:
 
         others["torch"] = torch
     if m * n * k < 1e7:
-        others["numpy"] = lambda: lambda: np.matmul(a, b, dtype=np.int64)
+        others["numpy"] = lambda: functools.partial(np.matmul, a, b, dtype=np.int64)
     return product(a, b, None, 8, **others)._replace(family="int8" if small else "int16")
 
 

@@ -65,6 +65,8 @@ def _values(rng: np.random.Generator, name: str, shape: tuple[int, int]) -> Arra
 
 def _cases(kernel: CpuKernel) -> Iterator[tuple[Array, Any, dict[str, Any]]]:
     rng, family = np.random.default_rng(0), kernel.name.split("_")[1]
+    a: Array
+    b: Array
     if kernel.method == "popcount":
         for (m, n, k), (low, high) in itertools.product(_SCANNED_SHAPES, [(0, 2), (-1, 2), (0, 3)]):
             a, b = (rng.integers(low, high, shape, np.int8) for shape in ((m, k), (k, n)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -13,8 +13,6 @@ import numpy.typing as npt
 from lowgemm.api.adapters import flat_buffers
 from lowgemm.model.arguments import as_array, integers
 from lowgemm.model.formats import Array, DType
-
-Checked = TypeVar("Checked")
 
 _IMMUTABLE = (int, float, str, bytes, type, type(None), np.number, np.bool_, np.dtype)
 
@@ -111,7 +109,7 @@ def _is_immutable(value: Any) -> bool:
     return isinstance(value, _IMMUTABLE)
 
 
-def remembered(check: Callable[..., Checked]) -> Callable[..., Checked]:
+def remembered[Checked](check: Callable[..., Checked]) -> Callable[..., Checked]:
     """Checking a dozen numbers takes longer than a small product, so each set is checked once."""
 
     @functools.lru_cache(maxsize=256, typed=True)

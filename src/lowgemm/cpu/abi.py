@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from ctypes import Structure, c_double, c_float, c_int64, c_void_p
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 from lowgemm.cpu.codegen import Ref
 from lowgemm.model import estimates
@@ -221,6 +221,6 @@ class Block(Structure):
     )
 
 
-TasksRef: TypeAlias = Annotated[Ref, Tasks]
-JobRef: TypeAlias = Annotated[Ref, Job]
-BlockRef: TypeAlias = Annotated[Ref, Block]
+type TasksRef = Annotated[Ref, Tasks]
+type JobRef = Annotated[Ref, Job]
+type BlockRef = Annotated[Ref, Block]

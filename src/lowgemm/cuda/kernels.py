@@ -2,9 +2,6 @@
 
 Tensor cores multiply int8 only, so a uint8 operand is read with its top bit flipped, and the 128
 that this takes away joins its zero point.
-
-Loops are in functions of their own. After a loop, Triton 3.5 has lost any 1 that the enclosing
-function's arguments held in a nested tuple, as strides do.
 """
 
 import triton

@@ -35,7 +35,7 @@ def card(device: str) -> Card:
         found.name,
         10 * found.major + found.minor,
         found.multi_processor_count,
-        found.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        found.shared_memory_per_block_optin,
     )
 
 

@@ -12,10 +12,10 @@ from lowgemm.model.backend import Backend
 
 
 @functools.cache
+@forking.locked
 def gpu() -> Any:
     """It needs torch and Triton, so it is imported at its first use."""
-    with forking.lock:
-        return importlib.import_module("lowgemm.cuda.backend").GPU
+    return importlib.import_module("lowgemm.cuda.backend").GPU
 
 
 def of(*arrays: Any) -> Backend:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import reprlib
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from lowgemm.model import devices, formats
 from lowgemm.model.formats import BOOL, I64, SUB_BYTE, Array, Format
 from lowgemm.model.ranges import Range
-
-Choice = TypeVar("Choice")
 
 
 def as_array(name: str, values: Any) -> Array:
@@ -131,7 +129,7 @@ def as_format(name: str, given: Any, allowed: Sequence[Format] = ()) -> Format:
     return format
 
 
-def one_of(name: str, given: Choice, allowed: Sequence[Choice]) -> Choice:
+def one_of[Choice](name: str, given: Choice, allowed: Sequence[Choice]) -> Choice:
     if not isinstance(given, str | None) or given not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, got {given!r}")
     return given

@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
-lock = threading.RLock()
+lock: Any = threading.RLock()
 _others: list[Any] = []
+
+
+def locked[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Run the function under `lock`."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        depth = lock._recursion_count()
+        try:
+            with lock:
+                return function(*args, **kwargs)
+        except BaseException:
+            # In CPython 3.14, Ctrl-C can land after `with` takes a lock but before its block.
+            while lock._recursion_count() > depth:
+                lock.release()
+            raise
+
+    return guarded
 
 
 def hold_across_fork(other: Any) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-Array: TypeAlias = npt.NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
+type Array = npt.NDArray[Any]
+type DType = np.dtype[Any]
 
 
 class Encoding(enum.IntEnum):

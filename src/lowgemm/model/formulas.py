@@ -19,7 +19,7 @@ A formula is the body of a loop, or one operation of an epilogue. The terms are:
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from lowgemm.model.formats import Format
 
@@ -34,4 +34,4 @@ class Term(NamedTuple):
     option: Any = None
 
 
-Formula: TypeAlias = tuple[Term, ...]
+type Formula = tuple[Term, ...]

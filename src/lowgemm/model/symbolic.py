@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 # Atoms that are functions of two sizes. All others stand for something that a call supplies.
 FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -21,7 +21,7 @@ class Atom(NamedTuple):
     args: tuple[Any, ...] = ()
 
 
-Monomial: TypeAlias = frozenset[tuple[Atom, int]]  # with their powers
+type Monomial = frozenset[tuple[Atom, int]]  # with their powers
 _ONE: Monomial = frozenset()
 
 
@@ -77,7 +77,7 @@ class Symbolic:
         return f"({' + '.join(sorted(parts))})"
 
 
-Size: TypeAlias = int | Symbolic
+type Size = int | Symbolic
 
 
 def symbol(name: str, *args: Any) -> Symbolic:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -81,11 +80,9 @@ class Compiled(Wrapper):
 
         # Dynamo keeps graphs by code object, and limits their number. So each module gets its own.
         call = types.FunctionType(_call.__code__.replace(), globals())
-        limit = {"recompile_limit": _MOST_GRAPHS}.items()
-        known = {
-            name: x for name, x in limit if name in inspect.signature(torch.compile).parameters
-        }
-        traced = torch.compile(call, backend=backend, options=self._options or None, **known)  # type: ignore[call-overload]
+        traced = torch.compile(  # type: ignore[call-overload]
+            call, backend=backend, options=self._options or None, recompile_limit=_MOST_GRAPHS
+        )
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from lowgemm.cpu.binding.cpython import NdArray, extent
 from lowgemm.cpu.codegen import Function, Ref, Routine, compiler, shuffles
 from lowgemm.model.formats import Array, integer
 
-ArrayRef: TypeAlias = Annotated[Ref, NdArray]
+type ArrayRef = Annotated[Ref, NdArray]
 
 
 @dataclass(frozen=True)

@@ -75,10 +75,8 @@ library = Library()
 
 @functools.cache
 def admit(torch: Any) -> None:
-    """From now on, the entry takes plain tensors, if this torch has the interface."""
-    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-    if type(capsule).__name__ != "PyCapsule":
-        return
+    """From now on, the entry takes plain tensors."""
+    capsule = torch.Tensor.__dlpack_c_exchange_api__
     exchange = _Exchange.from_address(cpython.capsule_pointer(capsule, b"dlpack_exchange_api"))
     if exchange.major == 1 and exchange.describe:
         for kind, start in _KINDS.items():

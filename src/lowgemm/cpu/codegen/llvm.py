@@ -6,12 +6,9 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from lowgemm.model import forking
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _FFI = "llvmlite.binding.ffi"
 _half_closed: list[object] = []  # kept for ever, so that their destructors never run
@@ -35,25 +32,25 @@ def _abandon_objects(interrupt: BaseException) -> None:
             _half_closed.append(frame.f_locals["self"])
 
 
-def uses_llvm(function: Callable[P, T]) -> Callable[P, T]:
+def uses_llvm[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Run the function under our lock, and have it return with llvmlite's lock free.
 
     llvmlite takes and releases its lock in Python methods. A KeyboardInterrupt inside one of them
     leaves it held, which would hang every other thread that compiles or forks.
     """
 
+    @forking.locked
     @functools.wraps(function)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
-        with forking.lock:
-            callers_own = _holds_llvmlite_lock()  # a signal handler can run inside llvmlite
-            try:
-                return function(*args, **kwargs)
-            except BaseException as error:
-                _abandon_objects(error)
-                raise
-            finally:  # even on success: Python swallows an interrupt that lands in a destructor
-                while not callers_own and _holds_llvmlite_lock():
-                    _llvmlite_lock().release()
+        callers_own = _holds_llvmlite_lock()  # a signal handler can run inside llvmlite
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            _abandon_objects(error)
+            raise
+        finally:  # even on success: Python swallows an interrupt that lands in a destructor
+            while not callers_own and _holds_llvmlite_lock():
+                _llvmlite_lock().release()
 
     return guarded
 

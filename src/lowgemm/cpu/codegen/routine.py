@@ -7,7 +7,7 @@ import functools
 import typing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar
 
 from llvmlite import ir
 
@@ -20,7 +20,7 @@ from lowgemm.model.formats import I64, Format
 
 ENTRY_SYMBOL = "routine"
 
-Address: TypeAlias = Annotated[Value, POINTER]
+type Address = Annotated[Value, POINTER]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class Routine(abc.ABC):
 @functools.cache
 def _parameters(owner: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(owner, include_extras=True)
-    return {name: hint for name, hint in hints.items() if name not in ("f", "return")}
+    plain = {name: getattr(hint, "__value__", hint) for name, hint in hints.items()}  # not aliases
+    return {name: hint for name, hint in plain.items() if name not in ("f", "return")}
 
 
 def _formats(owner: Any) -> Iterator[Format]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 
@@ -301,7 +301,7 @@ class Value:
         return Value(self.builder, picked, self.format, len(indices))
 
 
-Operand: TypeAlias = Value | float
+type Operand = Value | float
 
 
 class Variable(Value):

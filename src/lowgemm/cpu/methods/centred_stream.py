@@ -18,7 +18,6 @@ from lowgemm.cpu.methods.driver import Task
 from lowgemm.cpu.methods.schedule import ceil_div
 from lowgemm.cpu.methods.stream import StreamDriver, Streaming
 from lowgemm.cpu.methods.tile import Onward, Tile, word_speed
-from lowgemm.cpu.operands.panels import Size
 from lowgemm.model.formats import I7, I8, I16, I32, SMALL_SUMS, U8
 from lowgemm.model.problem import Problem
 from lowgemm.model.small_sums import SUMMED_STEPS
@@ -28,7 +27,7 @@ _STEPS = {SMALL_SUMS: SUMMED_STEPS, I7: 4}
 _ROWS = 6  # 12 sums, 2 vectors of B, a broadcast of A and a product take all 16 registers
 
 
-def _column_bytes(dot: Dot, steps: int, depth: Size) -> Size:
+def _column_bytes[Size: (int, Value)](dot: Dot, steps: int, depth: Size) -> Size:
     """Of one column's starts: two int16 for each run of steps, and for each step left over."""
     return (depth // (steps * dot.group) + steps) * I32.itemsize
 

@@ -52,7 +52,8 @@ class GroupedTile(Routine):
     @property
     def together(self) -> int:
         """How many steps can be added up in int16, which gets two products from each."""
-        return 1 << ((2**15 - 1) // (2 * 127 * (2**self.layout.bits - 1))).bit_length() >> 1
+        greatest_code = (1 << self.layout.bits) - 1
+        return 1 << ((2**15 - 1) // (2 * 127 * greatest_code)).bit_length() >> 1
 
     @property
     def in_words(self) -> bool:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lowgemm.cpu import isa
+from lowgemm.cpu.codegen import Value
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.operands.panels import Size
 from lowgemm.model.formats import I7, I8, U8, Array, Encoding, Format, Scales
 from lowgemm.model.problem import rounded_depth
 from lowgemm.model.weights import stack_codes, unstack_codes
@@ -71,7 +71,7 @@ class GroupedLayout(NamedTuple):
     def zero_format(self) -> Format:
         return self.scales.format if self.scales.has_offsets else U8
 
-    def column_bytes(self, group: Size) -> Size:
+    def column_bytes[Size: (int, Value)](self, group: Size) -> Size:
         """Of one column in one group: its codes, its scale and its zero point."""
         return group * self.bits // 8 + (self.scales.format.itemsize + self.zero_format.itemsize)
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from lowgemm.cpu.codegen import Address, Function, Routine, Span, Value, shuffles
 from lowgemm.cpu.isa.base import Dot
-from lowgemm.cpu.operands.panels import Size
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.model.formats import integer
 from lowgemm.model.geometry import Layout, Step
@@ -79,7 +78,7 @@ class Pack(Routine):
     @abc.abstractmethod
     def copy(self, f: Function, source: Lines, destination: Destination, /) -> None: ...
 
-    def scratch_bytes(self, depth: Size) -> Size:
+    def scratch_bytes[Size: (int, Value)](self, depth: Size) -> Size:
         """That it needs for itself."""
         return depth * 0
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from lowgemm.cpu import isa
 from lowgemm.cpu.codegen import CACHE_LINE, Function, Operand, Value
@@ -11,10 +11,8 @@ from lowgemm.model.formats import BOOL, BYTE_SAFE, I7, I8, U8, Format
 from lowgemm.model.problem import Problem
 from lowgemm.model.ranges import Range
 
-Size = TypeVar("Size", int, Value)
 
-
-def round_up(size: Size, multiple: int) -> Size:
+def round_up[Size: (int, Value)](size: Size, multiple: int) -> Size:
     return (size + (multiple - 1)) // multiple * multiple
 
 
@@ -28,7 +26,7 @@ def layout_of(dot: Dot) -> tuple[int, ...]:
     return dot.lanes, dot.columns, dot.group, dot.line_sums.itemsize
 
 
-def offset(dot: Dot, columns: Size) -> Size:
+def offset[Size: (int, Value)](dot: Dot, columns: Size) -> Size:
     """Where the first panel starts."""
     return round_up(round_up(columns, dot.lanes) * dot.line_sums.itemsize, CACHE_LINE)
 
@@ -57,7 +55,7 @@ class Storage(NamedTuple):
         """How much of K one stored vector holds."""
         return self.dot.group * self.stacked
 
-    def column_bytes(self, depth: Size) -> Size:
+    def column_bytes[Size: (int, Value)](self, depth: Size) -> Size:
         return round_up(depth, self.unit) // self.stacked * self.format.itemsize
 
     def matrix_bytes(self, depth: int, columns: int) -> int:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from lowgemm.cpu.codegen import Function, Ref, Span, Value, shuffles
 from lowgemm.cpu.codegen.rounding import rounded
 from lowgemm.cpu.operands.packing import Destination, Lines, Pack
-from lowgemm.cpu.operands.panels import Size, round_up
+from lowgemm.cpu.operands.panels import round_up
 from lowgemm.model.formats import F32, F64, I32
 from lowgemm.model.weights import HADAMARD, LEAST_ROW_RANGE, MOST_STRETCH, SAFE_TERM
 
@@ -64,7 +64,7 @@ class QuantizeRows(Pack):
     levels: int
     group: int  # if not 0, a line's codes are followed by a float32 factor for each that many
 
-    def scratch_bytes(self, depth: Size) -> Size:
+    def scratch_bytes[Size: (int, Value)](self, depth: Size) -> Size:
         """Two rows that take turns, and the balance times an extreme row's gain."""
         return round_up(depth, HADAMARD) * (3 * F32.itemsize)
 

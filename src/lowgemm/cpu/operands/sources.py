@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lowgemm.cpu.codegen import Function, Target
+from lowgemm.cpu.codegen import Function, Target, Value
 from lowgemm.cpu.isa.base import Dot
 from lowgemm.cpu.operands import quantizing
 from lowgemm.cpu.operands.packing import Destination, Lines, Order, Pack, PackLines, PackPanels
-from lowgemm.cpu.operands.panels import Size, round_up
+from lowgemm.cpu.operands.panels import round_up
 from lowgemm.cpu.operands.reader import Reader
 from lowgemm.cpu.operands.windows import WindowLines
 from lowgemm.model.formats import F32
@@ -91,7 +91,7 @@ class _ByWayOfLines(Pack):
     to_lines: Pack
     to_panels: Pack
 
-    def scratch_bytes(self, depth: Size) -> Size:
+    def scratch_bytes[Size: (int, Value)](self, depth: Size) -> Size:
         return self.to_lines.scratch_bytes(depth)
 
     def copy(self, f: Function, lines: Lines, to: Destination) -> None:

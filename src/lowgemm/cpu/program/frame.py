@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from ctypes import Structure, c_int32, c_int64, c_void_p
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 from lowgemm.cpu.abi import INNER, Image, Job
 from lowgemm.cpu.codegen import Ref
@@ -80,4 +80,4 @@ class Frame(Structure):
     )
 
 
-FrameRef: TypeAlias = Annotated[Ref, Frame]
+type FrameRef = Annotated[Ref, Frame]

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable
 from ctypes import Structure, c_int64, c_uint8
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Request(Structure):
     )
 
 
-RequestRef: TypeAlias = Annotated[Ref, Request]
+type RequestRef = Annotated[Ref, Request]
 
 
 def extent(buffer: Ref, axis: Value) -> tuple[Value, Value]:

@@ -78,10 +78,10 @@ def _new_lock() -> int:
     return int(system.function("PyThread_allocate_lock", c_void_p)())
 
 
+@forking.locked
 def imports() -> dict[str, int]:
     names = "allocate_lock acquire_lock acquire_lock_timed release_lock start_new_thread"
-    with forking.lock:
-        pool = ctypes.addressof(_pool())
+    pool = ctypes.addressof(_pool())
     return {"pool": pool} | system.addresses(f"PyThread_{name}" for name in names.split())
 
 
@@ -293,14 +293,14 @@ def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None
                 f.run_at(job.run_task, RunsTask, work=job, task=task, thread=0, is_first=is_first)
 
 
+@forking.locked
 def get_limit() -> int:
-    with forking.lock:
-        return int(_pool().limit)
+    return int(_pool().limit)
 
 
+@forking.locked
 def set_limit(threads: int) -> None:
-    with forking.lock:
-        _pool().limit = min(threads or host.default_threads(), MAX_THREADS)
+    _pool().limit = min(threads or host.default_threads(), MAX_THREADS)
 
 
 def release() -> None:

@@ -14,15 +14,12 @@ from lowgemm.graph.program import Program
 from lowgemm.graph.runner import Inputs, Runner
 from lowgemm.graph.steps import Graph
 from lowgemm.model import formats
-from lowgemm.model.arguments import as_array
 from lowgemm.model.call import Context
 from lowgemm.model.formats import Array
 from lowgemm.torch.backend.translator import Translator, Unsupported, example, name_of
 from lowgemm.torch.threads import context_for
 
 _MOST_REFUSALS = 3  # after which no more programs are made for a stretch
-# Before torch had this interface, tensors must go by way of NumPy.
-_IS_READABLE = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 class Observer(Protocol):
@@ -65,8 +62,6 @@ class Stretch:
 
     def __call__(self, *given: Any) -> Sequence[Any]:
         inputs, context = given[: self._native_inputs], context_for(torch.get_num_threads())
-        if not _IS_READABLE:
-            inputs = tuple(x if isinstance(x, int) else as_array("x", x.detach()) for x in inputs)
         made = None if observer.get() else self._runner.repeat(inputs, context)
         if made is None and (made := self._run_slowly(inputs, context)) is None:
             return self._run_in_torch(given)

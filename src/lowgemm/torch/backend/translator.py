@@ -8,7 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import sympy
 import torch
@@ -44,6 +44,7 @@ _VIEWS = frozenset(
     view reshape view_as reshape_as flatten unflatten squeeze unsqueeze transpose permute swapaxes
     movedim t expand expand_as broadcast_to getitem select narrow split chunk unbind contiguous to
     type_as float half bfloat16 long int bool cpu detach getattr
+    aten.numpy_T aten.mT aten.matrix_H aten.mH
     """.split()  # noqa: SIM905
 )
 _ON_SIZES = frozenset(["size", "dim", "numel", "stride", "getattr", "Size", "item"])
@@ -69,11 +70,8 @@ def require(condition: Any, reason: str) -> None:
         raise Unsupported(reason)
 
 
-_Handler = TypeVar("_Handler", bound=Callable[..., Expr | None])
-
-
-def handles(*names: str) -> Callable[[_Handler], _Handler]:
-    def register(handler: _Handler) -> _Handler:
+def handles[Handler: Callable[..., Expr | None]](*names: str) -> Callable[[Handler], Handler]:
+    def register(handler: Handler) -> Handler:
         HANDLERS.update(dict.fromkeys(names, handler))
         return handler
 
