@@ -21,8 +21,9 @@ def default_threads():
 @pytest.fixture
 def inference():
     """Seeded, with no gradients, and deaf to what torch and transformers say of themselves."""
-    import torch
+    import originals
 
+    torch = originals.module("torch")
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     with torch.no_grad(), warnings.catch_warnings():

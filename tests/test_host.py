@@ -109,3 +109,12 @@ INTERRUPT_EVERYWHERE = """
 @posix_only
 def test_an_interrupt_anywhere_in_a_compile_leaves_others_able_to_compile(tmp_path):
     assert int(python(INTERRUPT_EVERYWHERE, LOWGEMM_CACHE_DIR=tmp_path)) > 100
+
+
+def test_a_progress_bar_starts_no_thread_and_leaves_multiprocessing_alone():
+    code = """
+        import multiprocessing, threading
+        lg.matmul([1], [1], progress=True)
+        print(threading.active_count(), multiprocessing.get_start_method(allow_none=True))
+    """
+    assert python(code) == "1 None"

@@ -12,13 +12,12 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 import lowgemm as lg
 from lowgemm.bench import chart, limits, peers, timing
 from lowgemm.bench.jobs import JOBS
 from lowgemm.cli import bench_models, info
 from lowgemm.cpu.codegen import compiler
+from lowgemm.model.bars import Bar
 
 # These would hold NumPy's BLAS to the kernels of another CPU, which flatters us.
 _HANDICAPS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -82,15 +81,15 @@ def _run_jobs(names: list[str], setting: str) -> tuple[dict[str, Any], str]:
     print(f"{info.report()}\none core: {rates}")
     print(f"\n{'job':12}{'shape':20}{'us':>10}{'floor':>10}{'speed-up':>10}  fastest right peer")
     cases = [(job, shape) for job in names or JOBS for shape in JOBS[job].shapes.split()]
-    for job, shape in tqdm(cases, unit="shape", leave=False, disable=None):
+    for job, shape in Bar(cases, unit="shape", leave=False, disable=None):
         try:
             rows.append(row := _row(job, shape, threads))
         except ModuleNotFoundError as error:  # the one that has the job's type
-            tqdm.write(f"{job:12}{shape:20}needs {error.name}")
+            Bar.write(f"{job:12}{shape:20}needs {error.name}")
             continue
         against = f"{row['ratio']:9.2f}x  {row['best']}" if row["best"] else "  no peer"
         times = f"{1e6 * row['seconds']:10.1f}{1e6 * row['floor']:10.1f}"
-        tqdm.write(f"{job:12}{shape:20}{times}{against}")
+        Bar.write(f"{job:12}{shape:20}{times}{against}")
 
     by_job = {job: [x["ratio"] for x in rows if x["job"] == job and x["best"]] for job in JOBS}
     ratios = {job: statistics.geometric_mean(found) for job, found in by_job.items() if found}

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 import lowgemm as lg
 from lowgemm import reference
@@ -21,6 +20,7 @@ from lowgemm.cpu import catalog, isa
 from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.operands import grouped, panels
 from lowgemm.model import formats
+from lowgemm.model.bars import Bar
 from lowgemm.model.formats import Array
 from lowgemm.model.ranges import Range
 from lowgemm.model.weights import Weights
@@ -195,7 +195,7 @@ def run(arguments: argparse.Namespace) -> int:
     kernels = [kernel for kernel in kernels if kernel not in unchecked]
     print(info.report(), end="\n\n", flush=True)  # first, in case a kernel crashes
     start, failed = time.perf_counter(), 0
-    with tqdm(kernels, unit="kernel", leave=False, disable=None) as progress:
+    with Bar(kernels, unit="kernel", leave=False, disable=None) as progress:
         for kernel in progress:
             progress.set_description(kernel.name)
             failures = list(_failures(kernel))

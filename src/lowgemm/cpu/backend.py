@@ -16,7 +16,7 @@ from lowgemm.cpu.methods.base import CpuKernel
 from lowgemm.cpu.operands import packed, scan
 from lowgemm.cpu.runtime import pool, widths
 from lowgemm.model import devices, formats, overflow
-from lowgemm.model.arguments import as_array
+from lowgemm.model.arguments import as_array, has_memory
 from lowgemm.model.backend import Backend, Planned
 from lowgemm.model.call import Call, Context
 from lowgemm.model.encoded import Encoded
@@ -50,7 +50,7 @@ class Cpu(Backend):
             b.held if isinstance(b, Prepared) else _as_operand("b", b),
             out if out is None or type(out) is Shaped else _as_destination(out),
             *(
-                as_array(name, x) if hasattr(x, "__dlpack__") else x
+                as_array(name, x) if has_memory(x) else x
                 for name, x in zip(Call._fields[Slot.A_ZERO :], addends, strict=False)
             ),
         ]
@@ -80,7 +80,7 @@ class Cpu(Backend):
 
     def as_workspace(self, buffer: Any) -> Any:
         try:
-            if not isinstance(buffer, np.ndarray) and hasattr(buffer, "__dlpack__"):
+            if not isinstance(buffer, np.ndarray) and has_memory(buffer):
                 with tensors.writing(buffer):
                     buffer = np.from_dlpack(buffer)
             workspace = np.frombuffer(buffer, np.uint8)
@@ -196,7 +196,7 @@ def _as_operand(name: str, given: Any) -> Any:
 
 def _as_destination(out: Any) -> Array:
     """In another byte order it is a copy, which `deliver` puts back."""
-    if not hasattr(out, "__dlpack__"):
+    if not has_memory(out):
         raise TypeError(f"out must be an array or a tensor, got {type(out).__name__}")
     if hasattr(out, "is_neg") and out.is_neg():
         raise ValueError("out is a negated view, which cannot be written in place")

@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tqdm import tqdm
-
 from lowgemm.cpu import host
 from lowgemm.cpu.binding.scratch import GAP
 from lowgemm.cpu.codegen import CACHE_LINE
@@ -18,6 +16,7 @@ from lowgemm.graph.lowering import Lowering, lower
 from lowgemm.graph.passes import arena
 from lowgemm.graph.steps import BLOCK_ROWS, BLOCK_START, Graph, Map, Product, Step
 from lowgemm.graph.views import COUNTING, Buffer, View
+from lowgemm.model.bars import Bar
 from lowgemm.model.symbolic import Size, choose, less, maximum, minimum, symbol
 
 _ROW_UNIT = 12  # whole tiles on most CPUs
@@ -44,9 +43,7 @@ class Program:
             x for x in arena.buffers_of(x for x in steps if x.chain) if users[x] == 1
         } & self._own
         shown = (
-            tqdm(steps, "compiling", leave=False, disable=None, delay=1)
-            if shows_progress
-            else steps
+            Bar(steps, "compiling", leave=False, disable=None, delay=1) if shows_progress else steps
         )
         self.jobs = [lower(context, self._for_block(x) if x.chain else x) for x in shown]
         self._addresses: dict[Buffer, Size] = {COUNTING: 0}

@@ -24,11 +24,16 @@ def as_array(name: str, values: Any) -> Array:
     if cause := _not_an_array(values):
         raise TypeError(f"{name} {cause}")
     try:
-        foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
+        foreign = has_memory(values) and not isinstance(values, np.ndarray)
         array = _from_dlpack(values) if foreign else np.asarray(values)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be read as an array in host memory: {error}") from error
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def has_memory(values: Any) -> bool:
+    """Whether it is an array or a tensor. NumPy's scalars have DLPack too, but count as numbers."""
+    return hasattr(values, "__dlpack__") and not isinstance(values, np.generic)
 
 
 def _not_an_array(values: Any) -> str | None:

@@ -7,7 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import torch
-from tqdm import tqdm
+
+from lowgemm.model.bars import Bar
 
 _QUIET_SECONDS = 1  # before the bar appears
 
@@ -20,7 +21,7 @@ class Workers:
     ) -> None:
         self._threads, self._tasks = torch.get_num_threads(), list[Future[Any]]()
         self._pool, self._running = ThreadPoolExecutor(self._threads), dict[Future[Any], int]()
-        self._bar = tqdm(
+        self._bar = Bar(
             desc=title,
             total=total,
             leave=False,

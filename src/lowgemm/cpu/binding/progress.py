@@ -13,12 +13,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tqdm import tqdm
-
 from lowgemm.cpu.abi import POLL_MS, Stop, TasksRef
 from lowgemm.cpu.binding import cpython
 from lowgemm.cpu.codegen import POINTER, Function, Ref, Routine, Value
 from lowgemm.cpu.runtime import system
+from lowgemm.model.bars import Bar
 from lowgemm.model.formats import I32, I64
 
 _LONG = 200  # times the work that pays for a thread: about half a millisecond
@@ -32,7 +31,7 @@ _current = threading.local()
 @contextlib.contextmanager
 def bar(products: int) -> Iterator[None]:
     """Show a bar for the calls that this thread makes meanwhile."""
-    with tqdm(total=products, unit=" products", unit_scale=True) as _current.bar:
+    with Bar(total=products, unit=" products", unit_scale=True) as _current.bar:
         try:
             yield
             _current.bar.update(products - _current.bar.n)
