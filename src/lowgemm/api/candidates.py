@@ -22,7 +22,7 @@ _LISTING = (Operation("candidate", ("index", "first")), STORE)
 
 
 @functools.cache
-def _context(threads: int | None) -> Context:
+def context_for(threads: int | None) -> Context:
     return Context({}, max_threads=threads)
 
 
@@ -39,7 +39,7 @@ class Heaps:
 
     def __init__(self, queries: int, k: int, threads: int) -> None:
         threads = min(threads, 1 + _HEAP_BYTES // max(8 * queries * k, 1))
-        self.k, self.context = k, _context(threads)
+        self.k, self.context = k, context_for(threads)
         self.records = np.full((queries, HEADER + threads * k), NO_KEY)
         self.records[:, 0] = k
         self.thresholds = np.full((queries, 1), NO_RANK, np.int32)
@@ -62,7 +62,7 @@ class Lists:
     """For a k that is much of the corpus: it stores a chunk's candidates, and partitions them."""
 
     def __init__(self, queries: int, k: int) -> None:
-        self.k, self.context = k, _context(None)
+        self.k, self.context = k, context_for(None)
         self.best = np.empty((queries, 0 if queries else k), np.int64)
         self.most_rows = max(_KEY_BYTES // 8 // max(queries, 1), 2 * k)
 

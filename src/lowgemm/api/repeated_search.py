@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lowgemm.api.candidates import Heaps
+from lowgemm.api.candidates import Heaps, context_for
 from lowgemm.api.multiply import run
 from lowgemm.api.scoring import ON_BITS, Rows, Scoring
 from lowgemm.cpu.binding import search
@@ -22,6 +22,8 @@ MOST_ROWS = 1 << 18  # of a corpus that is searched in one product
 MOST_BYTES = 16 << 20  # with norms, which then leave the rows in cache for the product
 _MOST_GATHERED = 1 << 19  # bytes of rows that a filter keeps, which take 50 us to copy
 _MOST_RESULTS = 1024
+# Up to these bytes of rows for all queries, a second thread would only fill a second set of heaps.
+_MOST_ALONE = 3 << 20
 _MOST_DEPTH = (1 << 13) - 1  # so that no values can overflow
 _MOST_KEPT = 32
 
@@ -93,7 +95,8 @@ class _Search:
         if self.bits is not None:
             queries, corpus = queries.view(self.bits), corpus.view(self.bits)
         self.scoring.refill(stage.parameters, queries, corpus)
-        run(heaps.context, queries, corpus.T, None, 0, 0, None, stage, None, "wrap", False, None)
+        context = context_for(1) if queries.size * rows <= _MOST_ALONE else heaps.context
+        run(context, queries, corpus.T, None, 0, 0, None, stage, None, "wrap", False, None)
         ranks, indices = np.empty(shape, np.int32), np.empty(shape, np.int64)
         search.drainer()(heaps.records, heaps.thresholds, ranks, indices)
         if rows < heaps.k:

@@ -14,7 +14,7 @@ from lowgemm.model.formats import I8, SMALL_PAIRS, SMALL_SUMS, Array, Format
 STEP = 4
 MOST_ALIKE = 128  # the sum of weights of one sign, whose products with unsigned bytes fit
 MOST_MAGNITUDES = 258  # the sum of magnitudes of weights, whose products with -127..127 fit
-# For a linear layer. With four, weights would have to be rounded 15% more coarsely.
+# For a linear layer. A fourth would gain 8% in speed, but need weights a fifth coarser still.
 SUMMED_STEPS = 3
 
 
