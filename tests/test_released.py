@@ -85,6 +85,5 @@ def test_a_transformers_folder(release):
     ids, expected = torch.load(release / "logits.pt")
     mixture = transformers.AutoModelForCausalLM.from_pretrained(release / "mixture")
     assert_allclose(mixture(ids).logits, expected, rtol=0, atol=1e-3)
-    assert (
-        len(lgt.report(mixture)) == 8
-    )  # four of attention, two stacks, the embedding and the head
+    # Four layers of attention, two stacks of experts, the embedding and the head.
+    assert len(lgt.report(mixture)) == 8

@@ -1,5 +1,6 @@
 """Threads, forks, memory and the compile cache."""
 
+import ctypes
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from lowgemm import reference
 from lowgemm.cpu import host
 from lowgemm.cpu.binding import scratch
 from lowgemm.cpu.codegen import cache
+from lowgemm.model.call import Context
 
 A, B = values(seeded("a"), np.int8, 200, 300), values(seeded("b"), np.int8, 300, 400)
 PRODUCT = reference.matmul(A, B)
@@ -280,3 +282,29 @@ def test_a_callers_thread_limit_holds_for_the_scan_too():
             print(pool._pool().workers)
     """
     assert python(code, LOWGEMM_NUM_THREADS=3).split() == ["0", "2"]
+
+
+@pytest.mark.parametrize("others", ["never come", "come"])
+def test_a_program_enters_a_team_once_and_waits_for_no_late_thread(others):
+    entries = []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+    def parallel(routine, argument, _threads, _flags):
+        take_part = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine)
+        team = [threading.Thread(target=take_part, args=[argument]) for _ in range(4)]
+        team = team if others == "come" else []
+        for thread in team:
+            thread.start()
+        take_part(argument)
+        for thread in team:
+            thread.join()
+        entries.append(routine)
+
+    rng = seeded(0)
+    layer = lg.Conv2d(rng.standard_normal((64, 3, 3, 64)))  # it measures, quantizes and multiplies
+    x = rng.standard_normal((4, 60, 60, 64), np.float32)
+    context = Context({}, max_threads=3, team=ctypes.cast(parallel, ctypes.c_void_p).value)
+    expected = layer(x)
+    for calls in (1, 2):
+        assert_array_equal(layer.run(x, context), expected)
+        assert len(entries) == calls

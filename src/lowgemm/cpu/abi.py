@@ -171,7 +171,7 @@ class Stop(enum.IntFlag):
 TASKS = (
     ("run_task", c_void_p),  # a routine with the parameters of `pool.RunsTask`
     *_integers("tasks", "threads"),
-    ("team", c_void_p),  # as in `Launch`
+    ("team", c_int64),  # as in `Launch`, or `pool.BORROWED`
     ("cancelled", c_int64),  # a `Stop`
     # Null, or what long work calls now and then with this structure and the products that it has
     # done since. It returns `cancelled`, and the last four fields are its own.

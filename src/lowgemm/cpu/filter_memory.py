@@ -85,7 +85,7 @@ class FilterMemory:
     def of(cls, weights: FilterWeights) -> FilterMemory:
         """In this CPU's layout."""
         form, columns = weights.form, weights.codes.reshape(len(weights.codes), -1).T
-        is_small = bool(alike_sums(columns.T, 2).max() <= MOST_ALIKE)
+        is_small = form.bits == 8 and bool(alike_sums(columns.T, 2).max() <= MOST_ALIKE)
         header = Header(tuple(form.numbers()), layout_of(_storage(form, is_small).dot), is_small)
         header.kind, places = short_digest(header), _places(bytes(header))
         body = (

@@ -20,6 +20,7 @@ from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Ref, Routine, 
 from lowgemm.cpu.program.execute import Execute
 from lowgemm.cpu.program.frame import Frame, Input, Result, form
 from lowgemm.cpu.runtime import pool, system
+from lowgemm.cpu.runtime.borrowing import Borrow
 from lowgemm.model.formats import I64
 
 _WORK_PER_THREAD = 1 << 19  # products that take a few microseconds
@@ -32,6 +33,7 @@ _BAD_INDEX = "index out of range in a compiled graph"
 class RunProgram(Routine):
     execute: Execute
     poll: progress.Poll
+    borrow: Borrow
 
     returns = POINTER
 
@@ -79,7 +81,9 @@ class RunProgram(Routine):
         frame.arena = job.scratch = Ref(f, arena, NdArray).data
         # `after_step` may take the GIL on any thread.
         with progress.unlocked(f, job, self.poll, worth, (worth > 0) | frame.after_step.ne(0)):
-            stop = f.run_at(frame.execute, Execute, frame=frame, start=frame.second_part)
+            wanted = (worth > 1).select(frame.threads, 1)
+            code = {"routine": frame.execute, "argument": frame.second_part}
+            stop = f.run(self.borrow, work=frame, threads=wanted, **code)
         scratch.give_back(f, arena)
         with f.when(stop.eq(Stop.BAD_INDEX)):
             f.call("PyErr_SetObject", None, f.symbol("index_error"), f.symbol("bad_index"))
@@ -119,6 +123,5 @@ def _read(f: Function, given: Value, buffer: Ref, to: Ref, is_guarded: Value) ->
 def runner() -> Any:
     cpython.check_gil()
     target = Target()
-    return cpython.builtin(
-        b"lowgemm_program", RunProgram(target, Execute.of(target), progress.Poll(target))
-    )
+    parts = Execute.of(target), progress.Poll(target), Borrow.of(target)
+    return cpython.builtin(b"lowgemm_program", RunProgram(target, *parts))

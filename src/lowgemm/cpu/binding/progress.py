@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.abi import POLL_MS, Stop, TasksRef
 from lowgemm.cpu.binding import cpython
 from lowgemm.cpu.codegen import POINTER, Function, Ref, Routine, Value
-from lowgemm.cpu.runtime import system
+from lowgemm.cpu.runtime import pool, system
 from lowgemm.model.bars import Bar
 from lowgemm.model.formats import I32, I64
 
@@ -98,11 +98,6 @@ def _milliseconds(f: Function) -> Value:
     return f.load(now) * 1000 + f.load(now + 8) // 1_000_000
 
 
-def _this_thread(f: Function) -> Value:
-    # The result is a C long, which has 32 bits on Windows.
-    return f.call("PyThread_get_thread_ident", I32 if sys.platform == "win32" else I64).to(I64)
-
-
 @dataclass(frozen=True)
 class Poll(Routine):
     """Counts some products as done. Returns the job's `Stop`, which is 0 while it goes on."""
@@ -121,7 +116,7 @@ class Poll(Routine):
     def emit(self, f: Function, job: TasksRef, products: Value) -> None:
         cancelled = job.field("cancelled").address
         f.atomic("add", job.field("done").address, products)
-        with f.when(_this_thread(f).eq(job.caller) & f.atomic_load(cancelled).eq(0)):
+        with f.when(pool.this_thread(f).eq(job.caller) & f.atomic_load(cancelled).eq(0)):
             now = _milliseconds(f)
             with f.when(job.polled.eq(0)):
                 job.polled = now
@@ -159,7 +154,7 @@ def unlocked(f: Function, job: Ref, poll: Poll, worth: Value, pays: Value) -> It
     with f.when(pays):
         job.python = f.call("PyEval_SaveThread", POINTER)
         with f.when(worth >= _LONG):
-            job.poll, job.caller = f.address_of(poll), _this_thread(f)
+            job.poll, job.caller = f.address_of(poll), pool.this_thread(f)
             job.polled = job.done = 0
     yield
     with f.when(pays):

@@ -76,7 +76,12 @@ library = Library()
 @functools.cache
 def admit(torch: Any) -> None:
     """From now on, the entry takes plain tensors."""
-    capsule = torch.Tensor.__dlpack_c_exchange_api__
+    capsule = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        raise ImportError(
+            f"torch {torch.__version__} is too old for lowgemm to read its tensors: "
+            'run `pip install "lowgemm[torch]"`, or pass NumPy arrays'
+        )
     exchange = _Exchange.from_address(cpython.capsule_pointer(capsule, b"dlpack_exchange_api"))
     if exchange.major == 1 and exchange.describe:
         for kind, start in _KINDS.items():

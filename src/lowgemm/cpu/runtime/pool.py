@@ -25,10 +25,12 @@ from lowgemm.model import forking
 from lowgemm.model.formats import I32, I64
 
 MAX_THREADS = 256
+BORROWED = 1  # as a job's team: its threads are already here, and have the pool. See `borrowing.py`.
 
 # About 60 us of `pause` on Zen and 150 us on Skylake: ten times what waking a thread costs, and
 # enough to bridge the Python between two calls.
 _SPINS = 4000
+_LONG = I32 if sys.platform == "win32" else I64  # C's, which identifies a thread
 
 
 class State(enum.IntEnum):
@@ -58,6 +60,7 @@ class Member(Structure):
 class Pool(Structure):
     _fields_ = (
         ("members", Member * MAX_THREADS),
+        ("borrowed", Member * MAX_THREADS),  # the states of threads that stand in for the workers
         ("limit", c_int64),  # of threads for one call
         ("workers", c_int64),
         ("guests", c_int64),  # how many of another runtime's threads have joined
@@ -68,6 +71,13 @@ class Pool(Structure):
 
 @functools.cache
 def _pool() -> Pool:
+    """Once it exists, finding it takes no lock."""
+    return _only_pool()
+
+
+@forking.locked
+@functools.cache
+def _only_pool() -> Pool:
     address = system.permanent(ctypes.sizeof(Pool) + ctypes.sizeof(Member))
     pool = Pool.from_address(address + -address % ctypes.sizeof(Member))
     pool.limit, pool.in_use = min(host.default_threads(), MAX_THREADS), _new_lock()
@@ -78,15 +88,18 @@ def _new_lock() -> int:
     return int(system.function("PyThread_allocate_lock", c_void_p)())
 
 
-@forking.locked
 def imports() -> dict[str, int]:
     names = "allocate_lock acquire_lock acquire_lock_timed release_lock start_new_thread"
-    pool = ctypes.addressof(_pool())
-    return {"pool": pool} | system.addresses(f"PyThread_{name}" for name in names.split())
+    functions = (f"PyThread_{name}" for name in (*names.split(), "get_thread_ident"))
+    return {"pool": ctypes.addressof(_pool())} | system.addresses(functions)
 
 
 def ref(f: Function) -> Ref:
     return Ref(f, f.symbol("pool"), Pool)
+
+
+def this_thread(f: Function) -> Value:
+    return f.call("PyThread_get_thread_ident", _LONG).to(I64)
 
 
 def _acquire(f: Function, lock: Value, wait: bool = True) -> Value:
@@ -109,7 +122,7 @@ def _spin_while(f: Function, state: Value, value: State) -> None:
         spins.set(spins + 1)
 
 
-def _signal(f: Function, member: Ref, state: State) -> None:
+def signal(f: Function, member: Ref, state: State) -> None:
     with f.when(f.atomic("xchg", member.field("state").address, state).eq(State.ASLEEP)):
         _release(f, member.wake)
 
@@ -121,13 +134,13 @@ class RunsTask(Routine):
         raise NotImplementedError
 
 
-class _UsesPool(Routine):
+class UsesPool(Routine):
     def imports(self) -> dict[str, int]:
         return imports()
 
 
 @dataclass(frozen=True)
-class Work(_UsesPool):
+class Work(UsesPool):
     """Run tasks of a job, as the thread with that index, until none is left."""
 
     def emit(self, f: Function, job: TasksRef, index: Value) -> None:
@@ -140,32 +153,65 @@ class Work(_UsesPool):
             is_first.set(0)
 
 
+def serve(f: Function, work: Work, member: Ref) -> None:
+    """Join each job that the member is assigned to, until it is dismissed."""
+    state = member.field("state").address
+    with f.repeat() as leave_if:
+        _spin_while(f, state, State.IDLE)
+        for assigned in f.either(f.compare_exchange(state, State.ASSIGNED, State.RUNNING)):
+            if assigned:
+                f.run(work, job=member.job, index=member.index)
+                with f.when(f.atomic("xchg", state, State.IDLE).eq(State.AWAITED)):
+                    _release(f, member.done)
+            else:
+                with f.when(f.compare_exchange(state, State.IDLE, State.ASLEEP)):
+                    _acquire(f, member.wake)
+                    # The caller may have finished alone; the next call is then likely soon.
+                    _spin_while(f, state, State.IDLE)
+        leave_if(f.atomic_load(state).eq(State.DISMISSED))
+
+
+def prepare(f: Function, member: Ref, index: Value, fail_if: Callable[[Value], None]) -> None:
+    """Make a member ready for a thread. That fails if there is no memory for its locks."""
+    member.index, member.state = index, State.IDLE
+    for name in ("wake", "done"):
+        with f.when(member[name].eq(0)):
+            member[name] = f.call("PyThread_allocate_lock", POINTER)
+            fail_if(member[name].eq(0))
+            _acquire(f, member[name])
+
+
+def reserve(f: Function) -> Value:
+    """Whether the pool was free. If so, it is the caller's until `vacate`."""
+    return _acquire(f, ref(f).in_use, wait=False)
+
+
+def vacate(f: Function, lock: Value, dismiss: Dismiss) -> None:
+    """`lock` is `in_use` as it was when reserved: a forked child has a new one."""
+    _release(f, lock)
+    with f.when(f.atomic_load(ref(f).field("unwanted").address).ne(0)):
+        f.run(dismiss)
+
+
 @dataclass(frozen=True)
-class Worker(_UsesPool):
+class Worker(UsesPool):
     """A worker's whole life."""
 
     work: Work
 
     def emit(self, f: Function, member: Annotated[Ref, Member]) -> None:
-        state = member.field("state").address
-        with f.repeat() as leave_if:
-            _spin_while(f, state, State.IDLE)
-            for assigned in f.either(f.compare_exchange(state, State.ASSIGNED, State.RUNNING)):
-                if assigned:
-                    f.run(self.work, job=member.job, index=member.index)
-                    with f.when(f.atomic("xchg", state, State.IDLE).eq(State.AWAITED)):
-                        _release(f, member.done)
-                else:
-                    with f.when(f.compare_exchange(state, State.IDLE, State.ASLEEP)):
-                        _acquire(f, member.wake)
-                        # The caller may have finished alone; the next call is then likely soon.
-                        _spin_while(f, state, State.IDLE)
-            leave_if(f.atomic_load(state).eq(State.DISMISSED))
+        serve(f, self.work, member)
         _release(f, member.done)
 
 
+def on_whole_team(f: Function, team: Value, routine: Value, argument: Ref) -> None:
+    """Asking OpenMP for a smaller team would make it end threads."""
+    everyone = no_flags = f.constant(0, I32)
+    f.call_address(team, None, routine, argument.address, everyone, no_flags)
+
+
 @dataclass(frozen=True)
-class Guest(_UsesPool):
+class Guest(UsesPool):
     """What each thread of another runtime's team does: take the next index, and work."""
 
     work: Work
@@ -177,7 +223,7 @@ class Guest(_UsesPool):
 
 
 @dataclass(frozen=True)
-class Dismiss(_UsesPool):
+class Dismiss(UsesPool):
     """End the workers. If the pool is in use, its user does that when it is done.
 
     Waiting would deadlock in a signal handler, which runs in the middle of its own thread's call.
@@ -186,16 +232,16 @@ class Dismiss(_UsesPool):
     def emit(self, f: Function) -> None:
         pool = ref(f)
         f.atomic("xchg", pool.field("unwanted").address, 1)
-        with f.when(_acquire(f, pool.in_use, wait=False)):
+        with f.when(reserve(f)):
             with f.loop(1, pool.workers + 1) as index:
-                _signal(f, pool.members[index], State.DISMISSED)
+                signal(f, pool.members[index], State.DISMISSED)
                 _acquire(f, pool.members[index].done)
             pool.workers = pool.unwanted = 0
             _release(f, pool.in_use)
 
 
 @dataclass(frozen=True)
-class Share(_UsesPool):
+class Share(UsesPool):
     """Run a job on `job.threads` threads, or on fewer if they are not to be had."""
 
     work: Work
@@ -217,25 +263,26 @@ class Share(_UsesPool):
         threads = job.threads
         with f.loop(0, threads) as index:
             member = pool.members[index]
-            member.job, member.next_task = job.address, job.tasks * index // threads
+            member.next_task = job.tasks * index // threads
             member.end_task = job.tasks * (index + 1) // threads
-        for own in f.either(team.eq(0)):
-            if own:
-                self._run_on_workers(f, pool, job, threads)
-            else:  # with its whole team, since a smaller one would make it end threads
-                pool.guests, everyone = 0, f.constant(0, I32)
-                guest = f.address_of(self.guest)
-                f.call_address(team, None, guest, job.address, everyone, everyone)
-        _release(f, in_use)
-        with f.when(f.atomic_load(pool.field("unwanted").address).ne(0)):
-            f.run(self.dismiss)
+        is_borrowed = team.eq(BORROWED)
+        for are_waiting in f.either(team.eq(0) | is_borrowed):
+            if are_waiting:
+                first = is_borrowed.select(pool.borrowed.address, pool.members.address)
+                self._run_on_workers(f, Ref(f, first, pool.members.ctype), job, threads)
+            else:
+                pool.guests = 0
+                on_whole_team(f, team, f.address_of(self.guest), job)
+        with f.when(~is_borrowed):
+            vacate(f, in_use, self.dismiss)
 
-    def _run_on_workers(self, f: Function, pool: Ref, job: Ref, threads: Value) -> None:
+    def _run_on_workers(self, f: Function, members: Ref, job: Ref, threads: Value) -> None:
         with f.loop(1, threads) as index:
-            _signal(f, pool.members[index], State.ASSIGNED)
+            members[index].job = job.address
+            signal(f, members[index], State.ASSIGNED)
         f.run(self.work, job=job, index=0)
         with f.loop(1, threads) as index:
-            member = pool.members[index]
+            member = members[index]
             state = member.field("state").address
             # A worker that has not started yet is not waited for: its tasks have been done.
             with f.when(~f.compare_exchange(state, State.ASSIGNED, State.IDLE)):
@@ -256,16 +303,9 @@ class Share(_UsesPool):
         with f.repeat() as leave_if:
             leave_if(pool.workers >= wanted)
             member = pool.members[pool.workers + 1]
-            member.index, member.state = pool.workers + 1, State.IDLE
-            for name in ("wake", "done"):
-                with f.when(member[name].eq(0)):
-                    member[name] = f.call("PyThread_allocate_lock", POINTER)
-                    leave_if(member[name].eq(0))
-                    _acquire(f, member[name])
-            # The result is a C long, which has 32 bits on Windows.
-            ident = I32 if sys.platform == "win32" else I64
+            prepare(f, member, pool.workers + 1, leave_if)
             worker = f.address_of(self.worker)
-            leave_if(f.call("PyThread_start_new_thread", ident, worker, member.address).eq(-1))
+            leave_if(f.call("PyThread_start_new_thread", _LONG, worker, member.address).eq(-1))
             pool.workers += 1
 
 
@@ -277,10 +317,9 @@ def threads_for(f: Function, launch: Ref, worth: Value) -> Value:
 
 def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None:
     """Run all of a job's tasks. `divide` counts them, once `job.threads` is settled."""
-    pool = ref(f)
     reserved = f.variable(job.threads > 1)
-    with f.when(reserved):
-        reserved.set(_acquire(f, pool.in_use, wait=False))  # `Share` releases it
+    with f.when(reserved & job.team.ne(BORROWED)):
+        reserved.set(reserve(f))  # `Share` vacates it
     job.threads = reserved.select(job.threads, 1)
     divide()
     for shared in f.either(reserved):
@@ -293,12 +332,10 @@ def run(f: Function, job: Ref, share: Share, divide: Callable[[], None]) -> None
                 f.run_at(job.run_task, RunsTask, work=job, task=task, thread=0, is_first=is_first)
 
 
-@forking.locked
 def get_limit() -> int:
     return int(_pool().limit)
 
 
-@forking.locked
 def set_limit(threads: int) -> None:
     _pool().limit = min(threads or host.default_threads(), MAX_THREADS)
 
@@ -312,7 +349,8 @@ def _forget_workers() -> None:
     """A forked child has none of them, and their locks may be in any state."""
     if _pool.cache_info().currsize:
         pool = _pool()
-        ctypes.memset(pool.members, 0, ctypes.sizeof(pool.members))
+        for members in (pool.members, pool.borrowed):
+            ctypes.memset(members, 0, ctypes.sizeof(members))
         pool.workers, pool.in_use, pool.unwanted = 0, _new_lock(), 0
 
 
