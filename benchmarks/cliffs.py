@@ -9,6 +9,7 @@ import argparse
 import itertools
 import math
 import statistics
+import time
 import warnings
 
 import numpy as np
@@ -25,6 +26,7 @@ from lowgemm.dispatch import tuning
 
 PRIMES = (2, 3, 5, 7, 13, 31, 61, 127, 257, 509, 1021, 2039, 4093)
 COLD_BYTES = 96 << 20
+RETRIES = 2
 
 
 def sizes(rng):
@@ -192,9 +194,8 @@ def compiled(rng, m, n, k):
 
 
 BYTES = (plain, plain, plain, staged, staged, tensors, new_shapes, cold_weights, compat, layer)
-SHAPES = dict.fromkeys(
-    ("bfloat16", "float8", "float64", "mixed", "ternary", "boolean"), lambda rng, *sizes: sizes
-) | {
+FORMATS = "float32 float16 bfloat16 float8 float64 mixed int16 ternary boolean requantize"
+SHAPES = dict.fromkeys(FORMATS.split(), lambda rng, *sizes: sizes) | {
     "subbyte": lambda rng, *sizes: (int(rng.choice([2, 4])), *sizes),
     "linear4": lambda rng, m, n, k: (m, n, -(-k // 32) * 32),
     "hamming": lambda rng, m, n, k: (min(m, 64), 20 * n, -(-k // 64) * 64),
@@ -208,6 +209,16 @@ SHAPES = dict.fromkeys(
     "attention": lambda rng, m, n, k: (1, k % 8 + 1, min(m, 999), min(n, 999), 16 * (k % 7 + 1)),
 }
 OTHERS = (*itertools.starmap(from_job, SHAPES.items()), filtered_search, compiled)
+
+
+def confirmed(calls, ratio_of, is_cliff):
+    """What looks like a cliff is timed for longer, since a noisy moment looks the same."""
+    times = tuning.measure(calls, 4)
+    for _ in range(RETRIES):
+        if is_cliff(ratio_of(*times)):
+            time.sleep(0.1)
+            times = list(map(min, times, tuning.measure(calls, 12)))
+    return ratio_of(*times), times[0]
 
 
 def main():
@@ -234,19 +245,17 @@ def main():
         if not theirs:
             print(f"no peer is right on {kind.__name__} {what}")
             continue
-        alone, *others = tuning.measure([ours, *theirs.values()], 4)
-        ratios.append(min(others) / alone)
-        if ratios[-1] < 0.9:
-            print(f"{ratios[-1]:.2f}x  {kind.__name__} {what}: {1e6 * alone:.1f} us", flush=True)
-        one, two = tuning.measure(
-            [lambda n=n, call=ours: (lg.set_num_threads(n), call()) for n in (1, 2)], 6
-        )
-        slowdowns.append(two / one)
-        if slowdowns[-1] > 1.1:
-            print(
-                f"two threads take {slowdowns[-1]:.2f}x  "
-                f"{kind.__name__} {what}: {1e6 * alone:.1f} us"
-            )
+        calls = [ours, *theirs.values()]
+        ratio, alone = confirmed(calls, lambda own, *others: min(others) / own, lambda x: x < 0.9)
+        calls = [lambda n=n, call=ours: (lg.set_num_threads(n), call()) for n in (1, 2)]
+        slowdown, _ = confirmed(calls, lambda one, two: two / one, lambda x: x > 1.1)
+        ratios.append(ratio)
+        slowdowns.append(slowdown)
+        problem = f"{kind.__name__} {what}: {1e6 * alone:.1f} us"
+        if ratio < 0.9:
+            print(f"{ratio:.2f}x  {problem}", flush=True)
+        if slowdown > 1.1:
+            print(f"two threads take {slowdown:.2f}x  {problem}", flush=True)
     behind, mean = sum(ratio < 0.9 for ratio in ratios), statistics.geometric_mean(ratios)
     print(
         f"{behind} of {len(ratios)} under 0.9x; "

@@ -45,8 +45,8 @@ class Filters(Prepared, Frozen):
         is_first = is_first_layer(array.shape) and not formats.of(array).is_float
         if is_first or is_depthwise(array.shape, groups) or not array.size:
             held = CPU.admitted(columns.copy())  # their layout depends on the call
-        elif groups == 1:
-            held = CPU.pack(columns)
+        elif groups == 1:  # a larger window is read only by kernels that take panels
+            held = CPU.pack(columns, few_columns_too=array.shape[1:3] != (1, 1))
         else:
             held = Panels.of_parts(CPU.admitted(columns), groups)
         self._set(held=held, _native=getattr(held, "_native", held))

@@ -93,9 +93,10 @@ class Cpu(Backend):
     def empty(self, like: Any, shape: Shape, format: Format) -> Any:
         return np.empty(shape, format.dtype)
 
-    def pack(self, b: Any) -> Any:
+    def pack(self, b: Any, few_columns_too: bool = False) -> Any:
         matrices = self.admitted(b if b.ndim > 1 else b[:, None])
-        if matrices.shape[-1] <= _FEW_COLUMNS or matrices.shape[-2] > wide.DEEPEST:
+        is_narrow = matrices.shape[-1] <= _FEW_COLUMNS and not few_columns_too
+        if is_narrow or matrices.shape[-2] > wide.DEEPEST:
             copy = matrices.mT.copy().mT
             return copy if b.ndim > 1 else copy[:, 0]
         return packed.Panels.of(b)

@@ -35,7 +35,7 @@ def load(
 def store(
     f: Builder, address: Value, value: Value, count: Value | None, stride: Value | None
 ) -> None:
-    # Only beside byte masks is a masked store as fast as a plain one.
+    # Only beside byte masks is a masked store fast: AVX2's takes 14 cycles on Zen 3.
     if count is not None and stride is None and f.target.maskable_bytes == 1:
         _masked_store(f, address, value, count)
         return
@@ -44,8 +44,8 @@ def store(
     for some in _unless_whole(f, value, count):
         if some is None and stride is None:
             f.store(address, value)
-        elif some is not None and stride is None and _has_masks(f, value):
-            _masked_store(f, address, value, some)
+        elif some is not None and stride is None:
+            _store_in_pieces(f, address, value, some)
         elif some is None and value.lanes <= 4:
             for i in range(value.lanes):
                 f.store(address + step * i, value.shuffle([i]))
@@ -55,6 +55,20 @@ def store(
             with f.loop(0, value.lanes if some is None else some, together) as first:
                 for lane in (first + i for i in range(together)):
                     f.store(address + lane * step, f.load(staging + lane * size, value.format))
+
+
+def _store_in_pieces(f: Builder, address: Value, value: Value, count: Value) -> None:
+    """One plain store for each bit of a count that is under the vector's lanes."""
+    for bit in reversed(range((value.lanes - 1).bit_length())):
+        lanes = 1 << bit
+        first = value.shuffle(range(lanes))
+        after = value.shuffle([min(i, value.lanes - 1) for i in range(lanes, 2 * lanes)])
+        value, place = f.variable(first), f.variable(address)
+        with f.when((count & lanes).ne(0)):
+            f.store(address, first)
+            value.set(after)
+            place.set(address + first.nbytes)
+        value, address = value.get(), place.get()
 
 
 def _unless_whole(f: Builder, vector: Value, count: Value | None) -> Iterator[Value | None]:

@@ -121,7 +121,7 @@ class DepthwiseTile(Routine):
         """`accs[i]` is for the window that started i steps ago."""
         dot, sizes, vectors = self.dot, image.sizes, range(channels.width // self.dot.lanes)
         origin = x.origin + channels.start * self.a.stored.itemsize
-        height, pitch, image_width = sizes.window[0], image.strides[2], sizes.image[2]
+        height, pitch, limits = sizes.window[0], image.strides[2], (sizes.image[2], image.end)
         dilation, step = sizes.dilation[1], sizes.stride[1] * sizes.sharing
         groups = ceil_div(self.height, dot.group) or height.ceil_div(dot.group)
         weights = filters.weights + channels.start * (dot.group * self.b.result.itemsize)
@@ -137,9 +137,7 @@ class DepthwiseTile(Routine):
             return [[f.variable(start) for _ in vectors] for _ in range(self.open_windows)]
 
         def multiply(rows: list[_Row], group: Value, column: Value, tap: int) -> None:
-            pixels = self._interleaved(
-                f, rows, column, image_width, channels, x.padding(self.a.stored)
-            )
+            pixels = self._interleaved(f, limits, rows, column, channels, x.padding(self.a.stored))
             for age, own_tap in enumerate(range(tap, self.width, self.advance)):
                 first = weights + (group + groups * own_tap) * filters.stride
                 for v, a in enumerate(pixels):
@@ -181,20 +179,26 @@ class DepthwiseTile(Routine):
     def _interleaved(
         self,
         f: Function,
+        limits: tuple[Value, Value],
         rows: list[_Row],
         column: Value,
-        width: Value,
         channels: Span,
         padding: Value,
     ) -> list[Value]:
-        """A group of rows at one column, as the dot's factors. Rows that it lacks are zero."""
+        """A group of rows at one column, as the dot's factors. Rows that it lacks are zero.
+
+        `limits` are the image's width, and the address of its end.
+        """
+        width, end = limits
         dot, padded = self.dot, self.a.convert(f, padding.splat(channels.width))
         pixels = [f.variable(padded) for _ in rows]
         with f.when(column.to(U64) < width.to(U64)):
             for pixel, row in zip(pixels, rows, strict=True):
-                pixel.set(
-                    self.a.load(f, row.first + column * row.pitch, channels.width, channels.count)
-                )
+                address, count = row.first + column * row.pitch, channels.count
+                if count is not None:  # the next pixel may fill the spare lanes, which is quicker
+                    reach = (address + channels.width * self.a.stored.itemsize).to(I64)
+                    count = (reach <= end).select(channels.width, count)
+                pixel.set(self.a.load(f, address, channels.width, count))
         group = [x.get() for x in pixels] + [padded.like(0)] * (dot.group - len(rows))
         return shuffles.split(shuffles.interleave(group, f.target.vector_bytes), dot.elements)
 
