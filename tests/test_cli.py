@@ -34,7 +34,7 @@ def test_explain_takes_a_layer(capsys, bits):
     assert "float32 (row-major, quantizing)" in problem
     assert f"int{bits} (packed)" in problem
     assert "_stream," in chosen
-    assert all(re.search("_(stream|paired|centred) ", line) for line in others)
+    assert all(re.search("_(stream|paired|centred|split) ", line) for line in others)
 
 
 @pytest.mark.parametrize("arguments", [["explain", "1", "-2", "3"], ["verify", "--kernel", "none"]])

@@ -21,6 +21,7 @@ from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
 from lowgemm.cpu.methods.implicit import Implicit
 from lowgemm.cpu.methods.popcount import Popcount
+from lowgemm.cpu.methods.split_stream import SplitStreaming
 from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
@@ -143,6 +144,8 @@ def is_offered(name, family, method):
         return family == "int7"
     if method is PairedStreaming:
         return Winograd.suits(ISAS[name], dot_of(name, family))
+    if method is SplitStreaming:  # its tile is on another dot than its own
+        return False
     if method is Depthwise:  # its loop has branches
         return False
     return method.suits(ISAS[name], dot_of(name, family))

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import itertools
 import pickle
 import tracemalloc
@@ -17,7 +18,7 @@ from lowgemm.dispatch.registry import Preferred
 from lowgemm.model import small_sums
 from lowgemm.model.formats import I8, SMALL_SUMS
 from lowgemm.model.stages import ACTIVATIONS
-from lowgemm.model.weights import Weights
+from lowgemm.model.weights import Weights, hadamard
 
 STYLES = [{}, {"condition": False}, {"bits": 4}, {"bits": 4, "group": 136}, {"group": 24}]
 STYLES += [{"bits": 5}, {"bits": 6, "group": 48}]
@@ -364,6 +365,29 @@ def test_pairs_at_the_edges_of_int16(pair):
     assert_array_equal(layer(x), x @ codes.T)
     is_small = abs(sum(pair)) <= 128 and isa.gains_from_small_sums()
     assert ("int7" in layer.plan(x).kernel.name) == is_small
+
+
+@pytest.mark.parametrize("kernel", kernels_of("int8", ["split"]), ids=str)
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(2, 5, 3), (13, 87, 64), (50, 150, 331), (400, 70, 1024)]
+)
+def test_rows_that_are_split_at_the_edges_of_int16(kernel, m, n, k):
+    """Six magnitudes may add up to 255 and two alike to 128. Here many are just under or over."""
+    rng = seeded(m, n, k)
+    sizes = [(42, 43), (64, 65), (0, 127), (127,), (0, 1, 63, 64, 65), range(128)]
+    rows = np.array([rng.choice(sizes[i % len(sizes)], k) for i in range(m)], np.float32)
+    rows *= np.where(rng.random((m, k)) < rng.choice([0, 0.5, 1], (m, 1)), -1, 1)
+    rows[:, 0] = 127  # which makes the scale 1
+    codes = rng.choice(np.int8([-128, 127]), (n, k))
+    codes[0], codes[-1] = -128, 127
+    given = Weights.from_state(lg.Linear(lg.Quantized(codes, 1.0)).state_dict())
+    weights = dataclasses.replace(given, rotated=True)
+    x = hadamard(rows) / np.diag(hadamard(hadamard(np.eye(k, dtype=np.float32))))
+    assert_array_equal(reference.quantize_rows(weights, x)[0], rows)
+    expected = rows.astype(np.int64) @ codes.T
+    x[m // 2, 0], expected = np.nan, expected.astype(np.float32)
+    expected[m // 2] = np.nan
+    assert_array_equal(lg.Linear.of(weights).plan(x, kernel=kernel)(placed(x)), expected)
 
 
 @pytest.mark.parametrize("last", [43, 44])

@@ -12,6 +12,7 @@ from lowgemm.cpu.methods.depthwise import Depthwise
 from lowgemm.cpu.methods.dots import DotProducts
 from lowgemm.cpu.methods.implicit import Implicit
 from lowgemm.cpu.methods.popcount import Popcount
+from lowgemm.cpu.methods.split_stream import SplitStreaming
 from lowgemm.cpu.methods.stream import Streaming
 from lowgemm.cpu.methods.sweep import Sweeping
 from lowgemm.cpu.methods.tiled import Tiled
@@ -27,6 +28,7 @@ METHODS = (
     Streaming,
     PairedStreaming,
     CentredStreaming,
+    SplitStreaming,
     Implicit,
     Depthwise,
     Attending,

@@ -24,7 +24,7 @@ from lowgemm.model.small_sums import SUMMED_STEPS
 
 # By how the weights are stored. At 7 bits, any eight products fit: 8 * 63 * 64 < 2**15.
 _STEPS = {SMALL_SUMS: SUMMED_STEPS, I7: 4}
-_ROWS = 6  # 12 sums, 2 vectors of B, a broadcast of A and a product take all 16 registers
+ROWS = 6  # 12 sums, 2 vectors of B, a broadcast of A and a product take all 16 registers
 
 
 def _column_bytes[Size: (int, Value)](dot: Dot, steps: int, depth: Size) -> Size:
@@ -66,15 +66,20 @@ class CentredTile(Tile):
     ) -> None:
         dot, width, place = self.dot, len(accs[0]), f.variable(t.column_sums)
 
-        def starts() -> list[Value]:
+        def starts(_: list[Value]) -> list[Value]:
             first = place.get()
             place.set(first + width * dot.elements)
-            return [f.load(first + v * dot.elements, I16, 2 * dot.lanes) for v in range(width)]
+            by_column = [f.load(first + v * dot.elements, I16, 2 * dot.lanes) for v in range(width)]
+            return by_column * height
 
         whole = t.depth - t.depth % (self.steps * dot.group)
-        self.sum_in_words(f, t, onward, accs, (f.constant(0), whole), self.steps, starts)
+        self.sum_in_words(
+            f, t, onward, accs, self.runs(f, onward, width, 0, whole, self.steps), starts
+        )
         with f.when(whole < t.depth):
-            self.sum_in_words(f, t, onward, accs, (whole, t.depth), 1, starts)
+            self.sum_in_words(
+                f, t, onward, accs, self.runs(f, onward, width, whole, t.depth, 1), starts
+            )
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,11 @@ class CentredDriver(StreamDriver):
     find_starts: Starts
 
     def prepare_chunk(self, task: Task, b: Value, first: Value) -> None:
-        f, dot = task.f, self.dot
-        with f.loop(first, (first + task.current.chunk).min(task.columns), dot.columns) as column:
-            f.run(
+        for column, vectors in self.panels_of_chunk(task, first):
+            task.f.run(
                 self.find_starts,
                 panel=self.panel(task, b, column),
-                vectors=(task.columns - column).min(dot.columns).ceil_div(dot.lanes),
+                vectors=vectors,
                 depth=task.k,
                 to=self.starts(task, None, column - first),
             )
@@ -103,7 +107,7 @@ class CentredStreaming(Streaming):
     sources = ("quantizing",)
 
     def __init__(self, isa: Isa, dot: Dot) -> None:
-        super().__init__(isa, replace(dot, rows=_ROWS))
+        super().__init__(isa, replace(dot, rows=ROWS))
 
     @staticmethod
     def suits(each: Isa, dot: Dot) -> bool:

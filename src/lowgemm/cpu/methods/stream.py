@@ -7,6 +7,7 @@ needs the whole row, so a linear layer does that once, for a block of rows that 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -84,24 +85,34 @@ class StreamDriver(Driver):
                         column_sums=b + (task.block.column + column) * dot.line_sums.itemsize,
                     )
                     # A tile that takes several panels at once gets a whole patch of them.
-                    is_whole = patch.columns.eq(together) & rows.eq(1)
-                    step = (
-                        is_whole.select(together, width)
-                        if getattr(tile, "panels", 1) > 1
-                        else width
-                    )
+                    step = f.constant(width)
+                    if getattr(tile, "panels", 1) > 1:
+                        step = (patch.columns.eq(together) & rows.eq(1)).select(together, width)
                     with f.loop(0, patch.columns, step) as start:
-                        part = patch.part(
-                            dot, f.constant(0), rows, start, (patch.columns - start).min(step)
-                        )
+                        columns = (patch.columns - start).min(step)
+                        part = patch.part(dot, f.constant(0), rows, start, columns)
                         self._multiply_tile(f, task, b, part, part.column - first)
+                    self.complete(task, b, patch)
                     task.finish(item, patch)
 
     def prepare_rows(self, task: Task, rows: Lines) -> None:
         if self.sum_groups:
             task.f.run(self.sum_groups, rows=rows, group=task.job.group, sums=task.for_method)
 
-    def prepare_chunk(self, task: Task, b: Value, first: Value) -> None: ...
+    def prepare_chunk(self, task: Task, b: Value, first: Value) -> None:
+        """Before any rows pass the chunk that starts at that column."""
+
+    def complete(self, task: Task, b: Value, patch: Patch) -> None:
+        """Add to a patch's sums whatever the tile has left out."""
+
+    def panels_of_chunk(self, task: Task, first: Value) -> Iterator[tuple[Value, Value]]:
+        """A loop that yields each one's first column, and its width in vectors."""
+        dot, stop = self.dot, (first + task.current.chunk).min(task.columns)
+        with task.f.loop(first, stop, dot.columns) as column:
+            yield column, (stop - column).min(dot.columns).ceil_div(dot.lanes)
+
+    def panel_for_tile(self, task: Task, stored: Value, place_in_chunk: Value) -> Value:
+        return stored
 
     def starts(self, task: Task, patch: Patch, place_in_chunk: Value) -> Value:
         """What the tile's sums start from."""
@@ -116,13 +127,14 @@ class StreamDriver(Driver):
         self, f: Function, task: Task, b: Value, patch: Patch, place_in_chunk: Value
     ) -> None:
         column, group = task.block.column + patch.column, task.job.group
+        stored = self.panel(task, b, patch.column)
         call = TileCall(
             rows=patch.rows,
             columns=patch.columns,
             depth=task.k,
             a=task.packed_a + patch.row * task.line_stride,
             a_stride=task.line_stride,
-            panel=self.panel(task, b, patch.column),
+            panel=self.panel_for_tile(task, stored, place_in_chunk),
             sums=patch.sums,
             sums_stride=patch.sums_stride,
             add=f.constant(0),
@@ -135,7 +147,7 @@ class StreamDriver(Driver):
             a_sums = task.for_method + patch.row * groups * F32.itemsize
             f.run(self.tile, t=call, groups=groups, group=group, a_sums=a_sums)
         else:
-            f.run(self.tile, t=call, onward=self._fetching(task, call.panel, patch))
+            f.run(self.tile, t=call, onward=self._fetching(task, stored, patch))
 
     def _fetching(self, task: Task, panel: Value, patch: Patch) -> Onward:
         """Weights come from memory, so each strip fetches its share of the next chunk's panel."""
@@ -210,6 +222,11 @@ class Streaming(CpuKernel):
         room = host.caches().l2 // 8 // max(problem.k, HADAMARD)
         return fit(problem.n, min(room, MAX_COLUMNS), self.driver(problem).tile.shape[1])
 
+    def most_rows(self, problem: Problem) -> int:
+        """Of a task. Once they are quantized, they fill half of L2."""
+        row_bytes = max(problem.k, HADAMARD) * self.readers(problem)[0].result.itemsize
+        return min(host.caches().l2 // 2 // row_bytes, _MAX_MC)
+
     def shared_cycles(self, problem: Problem) -> float:
         nbytes = problem.n * problem.k * problem.b.format.bits / 8
         rate = _BYTES_PER_CYCLE if nbytes > host.caches().l2 // 2 else _SMALL_BYTES_PER_CYCLE
@@ -250,12 +267,11 @@ class Streaming(CpuKernel):
         return rows * (problem.k // GROUP_UNIT + 1) * F32.itemsize if problem.b.format.scales else 0
 
     def schedule(self, problem: Problem) -> Schedule:
-        target, dot, l2, a = self.target, self.dot, host.caches().l2, self.readers(problem)[0]
-        driver = self.driver(problem)
+        target, dot, driver = self.target, self.dot, self.driver(problem)
         source = self.source(problem, False)
         line_bytes = self.line_bytes(problem)
-        (height, width), depth = driver.tile.shape, max(problem.k, HADAMARD)
-        mc = fit(problem.m, min(l2 // 2 // (depth * a.result.itemsize), _MAX_MC), height)
+        height, width = driver.tile.shape
+        mc = fit(problem.m, self.most_rows(problem), height)
         scratch = lay_out_scratch(
             dot,
             height,

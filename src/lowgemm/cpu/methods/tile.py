@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Routine, Value, Variable
+from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Operand, Routine, Value, Variable
 from lowgemm.cpu.isa.base import Dot, TileCall
 from lowgemm.cpu.operands.reader import Reader
-from lowgemm.model.formats import I32, integer
+from lowgemm.model.formats import I8, I32, integer
 
 _CHAINS = 8  # independent sums, that keep two pipes with a latency of four busy
 _PANEL_AHEAD = 1024  # bytes
@@ -216,7 +216,9 @@ class Tile(Routine):
         paired = f.constant(0)
         if self.steps > 1:
             paired = t.depth - t.depth % (self.steps * dot.group)
-            self.sum_in_words(f, t, onward, accs, (f.constant(0), paired), self.steps)
+            self.sum_in_words(
+                f, t, onward, accs, self.runs(f, onward, width, 0, paired, self.steps)
+            )
         # A column of single vectors has too few sums to hide the dot's latency, so it takes two
         # groups at a time. Floats must be summed in the same order by every tile.
         elif width == 1 < dot.vectors and height == dot.rows < 8 and not dot.sums.is_float:
@@ -246,49 +248,57 @@ class Tile(Routine):
             f.prefetch(address + _PANEL_AHEAD)
         return (self.b.load(f, x, dot.elements) for x in addresses)
 
+    def runs(
+        self, f: Function, onward: Onward, width: int, start: Operand, stop: Value, steps: int
+    ) -> Iterator[list[Value]]:
+        """A loop over part of K. It yields the depths of so many consecutive steps."""
+        with f.loop(start, stop, steps * self.dot.group) as first:
+            ks = [first + n * self.dot.group for n in range(steps)]
+            for k in ks[::2] if width <= self.dot.vectors else ():
+                self.prefetch(f, onward, k)
+            yield ks
+
     def sum_in_words(
         self,
         f: Function,
         t: TileCall,
         onward: Onward,
         accs: list[list[Variable]],
-        depths: tuple[Value, Value],
-        steps: int,
-        starts: Callable[[], list[Value]] | None = None,
+        runs: Iterable[list[Value]],
+        starts: Callable[[list[Value]], list[Value]] | None = None,
     ) -> None:
-        """Part of the loop over K, that widens its sums only after several steps.
+        """Part of the loop over K, that widens its sums only after each run of steps.
 
-        The int16 sums take the registers, so the wide ones wait in memory.
+        The int16 sums take the registers, so the wide ones wait in memory. `starts` gives what to
+        add to each of a run's sums.
         """
         dot, width, every = self.dot, len(accs[0]), [acc for row in accs for acc in row]
         held = f.stack(len(every) * dot.elements, pinned=True)
         places = [held + i * dot.elements for i in range(len(every))]
         for place, acc in zip(places, every, strict=True):
             f.store(place, acc.get())
-        with f.loop(*depths, steps * dot.group) as first:
-            ks = [first + n * dot.group for n in range(steps)]
-            for k in ks[::2] if width <= dot.vectors else ():
-                self.prefetch(f, onward, k)
-            columns = (self.columns(f, t, onward, width, k) for k in ks)
-            words = self.in_words(f, t, len(accs), first, columns)
+        for ks in runs:
+            steps = ((k, self.columns(f, t, onward, width, k)) for k in ks)
+            words = self.in_words(f, t, len(accs), steps)
             if starts:
-                words = [x + start for x, start in zip(words, starts() * len(accs), strict=True)]
+                words = [x + start for x, start in zip(words, starts(ks), strict=True)]
             for place, word in zip(places, words, strict=True):
                 f.store(place, f.load(place, dot.sums, dot.lanes) + dot.widened(f, word))
         for place, acc in zip(places, every, strict=True):
             acc.set(f.load(place, dot.sums, dot.lanes))
 
     def in_words(
-        self, f: Function, t: TileCall, height: int, k: Value, steps: Iterable[Iterable[Value]]
+        self, f: Function, t: TileCall, height: int, steps: Iterable[tuple[Value, Iterable[Value]]]
     ) -> list[Value]:
-        """The int16 sums of some steps from k on, row after row. A step is its vectors of B."""
-        dot = self.dot
+        """The int16 sums of some steps, row after row. A step is its depth and its vectors of B."""
         words: dict[tuple[int, int], Value] = {}
         # Left to itself, LLVM would load early and regroup the additions, and run out of registers.
-        for n, columns in enumerate(map(list, steps)):
-            for row, factor in enumerate(self.factors(f, t, height, k + n * dot.group)):
+        for n, (k, vectors) in enumerate(steps):
+            columns = list(vectors)
+            for row, factor in enumerate(self.factors(f, t, height, k)):
                 for v, column in enumerate(columns):
-                    product = dot.narrow_step(f, factor, column)
+                    unsigned_first = (column, factor) if factor.format == I8 else (factor, column)
+                    product = self.dot.narrow_step(f, *unsigned_first)
                     words[row, v] = (words[row, v] + product).fenced() if n else product
                 f.keep_order()
         return list(words.values())

@@ -41,7 +41,9 @@ class UnpackingTile(Tile):
             )
             if dot.b_values and span.count is None:  # a unit's codes add up to at most 30
                 whole = [*loaded, *([x] * (unit // dot.group) for x in offsets)]
-                words = self.in_words(f, t, height, span.start, zip(*whole, strict=True))
+                steps = enumerate(zip(*whole, strict=True))
+                by_depth = ((span.start + n * self.dot.group, columns) for n, columns in steps)
+                words = self.in_words(f, t, height, by_depth)
                 for acc, word in zip((x for row in sets[0] for x in row), words, strict=True):
                     acc.set(acc + dot.widened(f, word))
                 continue

@@ -26,14 +26,13 @@ class PairedDriver(StreamDriver):
         task.f.run(self.shift_rows, lines=rows, band=rows.origin)
 
     def prepare_chunk(self, task: Task, b: Value, first: Value) -> None:
-        f, width = task.f, self.dot.columns
-        with f.loop(first, (first + task.current.chunk).min(task.columns), width) as column:
-            place = {
-                "panel": self.panel(task, b, column),
-                "terms": task.for_method + (column - first) * I32.itemsize,
-            }
-            f.run(
-                self.column_terms, columns=(task.columns - column).min(width), depth=task.k, **place
+        for column, vectors in self.panels_of_chunk(task, first):
+            task.f.run(
+                self.column_terms,
+                columns=vectors * self.dot.lanes,
+                depth=task.k,
+                panel=self.panel(task, b, column),
+                terms=task.for_method + (column - first) * I32.itemsize,
             )
 
     def starts(self, task: Task, patch: Patch, place_in_chunk: Value) -> Value:
