@@ -272,9 +272,8 @@ def _checked(
 
 def _checked_mask(given: Any, scores: tuple[int, ...]) -> Array:
     mask = _array("mask", given)
-    if mask.ndim > len(scores) or any(
-        x not in (1, y) for x, y in zip(mask.shape[::-1], scores[::-1], strict=False)
-    ):
+    sizes = zip(mask.shape[::-1], scores[::-1], strict=False)
+    if mask.ndim > len(scores) or any(x not in (1, y) for x, y in sizes):
         raise ValueError(
             f"mask of shape {mask.shape} does not broadcast against the scores, of shape {scores}"
         )

@@ -51,9 +51,7 @@ def _row(job: str, shape: str, threads: int) -> dict[str, Any]:
 def run(arguments: argparse.Namespace) -> int:
     if any(name in os.environ for name in _HANDICAPS):  # NumPy has already read them
         fair = {name: x for name, x in os.environ.items() if name not in _HANDICAPS}
-        return subprocess.run(
-            [sys.executable, "-m", "lowgemm", *arguments.argv], env=fair
-        ).returncode
+        return subprocess.call([sys.executable, "-m", "lowgemm", *arguments.argv], env=fair)
     lg.set_num_threads(arguments.threads)
     peers.limit_threads(threads := lg.get_num_threads())
     setting = f"{compiler.host_cpu()}, {threads} thread{'s' * (threads > 1)}"

@@ -27,10 +27,9 @@ def _row(name: str) -> dict[str, Any]:
     }
     peers, ours = [x for x in results if not x.startswith("lowgemm")], entries["lowgemm"]
     accurate = [x for x in peers if entries[x].error <= _ACCURATE * ours.error]
-    ratios = {"fastest": peers[0], "accurate": accurate[0]}  # torch is always there, and accurate
-    return {"case": name, "runtimes": results} | {
-        x: times[peer] / times["lowgemm"] for x, peer in ratios.items()
-    }
+    rivals = {"fastest": peers[0], "accurate": accurate[0]}  # torch is always there, and accurate
+    ratios = {x: times[peer] / times["lowgemm"] for x, peer in rivals.items()}
+    return {"case": name, "runtimes": results} | ratios
 
 
 def _summary(ratios: dict[str, Any]) -> str:
@@ -54,12 +53,9 @@ def run(names: list[str], setting: str) -> tuple[dict[str, Any], str]:
             rows.append(row := _row(name))
         print(f"\n{name}: {_summary(row)}")
         for runtime, x in row["runtimes"].items():
-            print(
-                f"  {runtime:20}{1e3 * x['seconds']:10.2f} ms   error {abs(x['error']):.4f}",
-                flush=True,
-            )
+            milliseconds, error = 1e3 * x["seconds"], abs(x["error"])
+            print(f"  {runtime:20}{milliseconds:10.2f} ms   error {error:.4f}", flush=True)
     means = {x: statistics.geometric_mean(row[x] for row in rows) for x in ("fastest", "accurate")}
     print(f"\n{setting}: {_summary(means)}")
-    return means | {"cases": rows}, chart.speed_and_error(
-        setting, {x["case"]: x["runtimes"] for x in rows}
-    )
+    picture = chart.speed_and_error(setting, {x["case"]: x["runtimes"] for x in rows})
+    return means | {"cases": rows}, picture

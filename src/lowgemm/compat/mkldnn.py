@@ -95,9 +95,8 @@ def _integer_gemm(
         call = _setup(
             "i1", b_type, transa, transb, offsetc, m, n, k, lda, ldb, ldc, alpha, beta, ao, bo
         )
-        left, right, out, offsets, _, _, _, _ = call
-        offset = offsets.inside([co] if isinstance(co, _INTEGERS) else co)
-        _blend(call, left.inside(a), right.inside(b), out.inside(c), offset)
+        offset = call.offset.inside([co] if isinstance(co, _INTEGERS) else co)
+        _blend(call, call.a.inside(a), call.b.inside(b), call.c.inside(c), offset)
     except (TypeError, ValueError, MemoryError) as error:
         raise _with_status(error) from None
 
@@ -139,7 +138,7 @@ def _setup(
 
 
 def _blend(call: _Setup, a: Array, b: Array, c: Array, offset: Array | None) -> None:
-    _, _, _, _, alpha, beta, a_zero, b_zero = call
+    alpha, beta, a_zero, b_zero = call.alpha, call.beta, call.a_zero, call.b_zero
     # Then nothing needs rounding, so there is no stage unless it saturates.
     if alpha == 1.0 and beta in (0.0, 1.0):
         # Without a bias, kernels can write their sums straight to `c`.

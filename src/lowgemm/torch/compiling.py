@@ -63,9 +63,8 @@ def _entry_points(model: nn.Module) -> Iterator[nn.Module]:
     if hasattr(model, "get_base_model"):  # PEFT's wrapper, whose `generate` goes straight to that
         model = model.get_base_model()  # type: ignore[operator]
     yield model
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False) and hasattr(
-        model, "get_encoder"
-    ):
+    has_two_parts = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if has_two_parts and hasattr(model, "get_encoder"):
         yield model.get_encoder()  # type: ignore[operator]
 
 

@@ -16,9 +16,8 @@ class Wrapper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._module: Any = state["_module"]
-        self.__wrapped__ = state["_own"] or getattr(type(self._module), state["_name"]).__get__(
-            self._module
-        )
+        of_class = type(self._module), state["_name"]
+        self.__wrapped__ = state["_own"] or getattr(*of_class).__get__(self._module)
 
     @property
     def __code__(self) -> Any:

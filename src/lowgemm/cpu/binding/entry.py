@@ -214,11 +214,8 @@ class _Response:
             done_if(dtype.eq(0))
             itemsize = Ref(f, dtype, Descr).itemsize
             nbytes = job.matrices * job.m * job.n * itemsize
-            self.result.set(
-                self.checked(
-                    results.new(f, dtype, ndim, shape, null(f), nbytes, f.constant(0, FLAG))
-                )
-            )
+            made = results.new(f, dtype, ndim, shape, null(f), nbytes, zeroed=f.constant(0, FLAG))
+            self.result.set(self.checked(made))
             out = job.views[Slot.OUT]
             out.data = Ref(f, self.result, NdArray).data
             for name in ("down", "across", "item"):

@@ -52,9 +52,8 @@ class RunProgram(Routine):
         with f.loop(0, frame.inputs) as i:
             to = Ref(f, inputs + i * ctypes.sizeof(Input), Input)
             _read(f, f.load(given + (i + 1) * 8, POINTER), buffer, to, frame.is_guarded)
-        frame.threads = (
-            frame.threads.eq(0).select(pool.ref(f).limit, frame.threads).min(pool.MAX_THREADS)
-        )
+        threads = frame.threads.eq(0).select(pool.ref(f).limit, frame.threads)
+        frame.threads = threads.min(pool.MAX_THREADS)
         frame.execute, frame.series = f.address_of(self.execute), f.load(f.symbol("series"))
         f.store(f.symbol("series"), frame.series + _SERIES_PER_CALL)
         _decline_if(f, f.run_at(frame.execute, Execute, frame=frame, start=frame.first_part).ne(0))
@@ -68,10 +67,9 @@ class RunProgram(Routine):
             return new
 
         checked(made)
+        first_result = inputs + frame.inputs * ctypes.sizeof(Input)
         with f.loop(0, frame.results) as i:
-            x = Ref(
-                f, inputs + frame.inputs * ctypes.sizeof(Input) + i * ctypes.sizeof(Result), Result
-            )
+            x = Ref(f, first_result + i * ctypes.sizeof(Result), Result)
             layout = x.ndim, x.shape.address, x.strides.address, x.nbytes, x.zeroed.ne(0)
             array = checked(results.new(f, x.dtype.to(POINTER), *layout))
             f.store(made + cpython.TUPLE_ITEMS + i * 8, array)
@@ -112,9 +110,8 @@ def _read(f: Function, given: Value, buffer: Ref, to: Ref, is_guarded: Value) ->
                 _decline_if(f, read.eq(0))
             else:
                 _decline_if(f, ~cpython.is_array(f, given))
-                _decline_if(
-                    f, arguments.read_array(f, Ref(f, given, NdArray), buffer, f.constant(0, FLAG))
-                )
+                array, writes = Ref(f, given, NdArray), f.constant(0, FLAG)
+                _decline_if(f, arguments.read_array(f, array, buffer, writes))
         to.data, to.form = buffer.data, buffer.code + buffer.ndim * form(0, 1)
         to.shape, to.strides, to.stride_unit = buffer.shape, buffer.strides, buffer.stride_unit
 

@@ -29,9 +29,8 @@ def _bytes(f: Function, size: Value, zeroed: Value) -> Value:
     for zeros in f.either(zeroed):
         if zeros:  # their pages take no memory until they are written
             one, in_c_order = f.constant(1, I32), f.constant(0, I32)
-            base.set(
-                f.call("PyArray_Zeros", POINTER, one, size, cpython.incref(f, byte), in_c_order)
-            )
+            dtype = cpython.incref(f, byte)  # NumPy takes this reference over
+            base.set(f.call("PyArray_Zeros", POINTER, one, size, dtype, in_c_order))
         else:
             base.set(cpython.new_array(f, byte, f.constant(1), size, null(f), null(f)))
     return base.get()

@@ -49,10 +49,9 @@ class _Drain(ArrayFunction):
         with f.loop(0, queries) as query:
             record = records.data + query * stride
             first = query * f.load(record)
-            top.drain(
-                f, record, extent(records, 1)[0], ranks.data + first * 4, indices.data + first * 8
-            )
-            f.store(thresholds.data + query * 4, f.constant(top.NO_RANK, I32))
+            results = ranks.data + first * I32.itemsize, indices.data + first * I64.itemsize
+            top.drain(f, record, extent(records, 1)[0], *results)
+            f.store(thresholds.data + query * I32.itemsize, f.constant(top.NO_RANK, I32))
 
 
 @functools.cache

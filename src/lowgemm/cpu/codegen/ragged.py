@@ -39,22 +39,26 @@ def store(
     if count is not None and stride is None and f.target.maskable_bytes == 1:
         _masked_store(f, address, value, count)
         return
-    size = value.format.itemsize
-    step = f.value(size if stride is None else stride)
     for some in _unless_whole(f, value, count):
-        if some is None and stride is None:
+        if stride is not None:
+            _scatter(f, address, value, some, stride)
+        elif some is None:
             f.store(address, value)
-        elif some is not None and stride is None:
-            _store_in_pieces(f, address, value, some)
-        elif some is None and value.lanes <= 4:
-            for i in range(value.lanes):
-                f.store(address + step * i, value.shuffle([i]))
         else:
-            staging, together = f.staging(value.nbytes), min(value.lanes, 8) if some is None else 1
-            f.store(staging, value)
-            with f.loop(0, value.lanes if some is None else some, together) as first:
-                for lane in (first + i for i in range(together)):
-                    f.store(address + lane * step, f.load(staging + lane * size, value.format))
+            _store_in_pieces(f, address, value, some)
+
+
+def _scatter(f: Builder, address: Value, value: Value, count: Value | None, stride: Value) -> None:
+    if count is None and value.lanes <= 4:
+        for i in range(value.lanes):
+            f.store(address + stride * i, value.shuffle([i]))
+        return
+    staging, together = f.staging(value.nbytes), min(value.lanes, 8) if count is None else 1
+    f.store(staging, value)
+    with f.loop(0, value.lanes if count is None else count, together) as first:
+        for lane in (first + i for i in range(together)):
+            element = f.load(staging + lane * value.format.itemsize, value.format)
+            f.store(address + lane * stride, element)
 
 
 def _store_in_pieces(f: Builder, address: Value, value: Value, count: Value) -> None:

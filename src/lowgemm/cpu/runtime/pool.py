@@ -25,7 +25,9 @@ from lowgemm.model import forking
 from lowgemm.model.formats import I32, I64
 
 MAX_THREADS = 256
-BORROWED = 1  # as a job's team: its threads are already here, and have the pool. See `borrowing.py`.
+BORROWED = (
+    1  # as a job's team: its threads are already here, and have the pool. See `borrowing.py`.
+)
 
 # About 60 us of `pause` on Zen and 150 us on Skylake: ten times what waking a thread costs, and
 # enough to bridge the Python between two calls.

@@ -27,9 +27,8 @@ _LAYER_ROWS, _MANY = (4, 12, 32, 128, 1024), 256
 
 def lower(context: Lowering, step: Product) -> Job:
     out, (k, n) = step.out, step.b.shape[-2:]
-    restoring = (
-        [x.broadcast(out.shape) for x in step.quantizing.restoring] if step.quantizing else []
-    )
+    vectors = step.quantizing.restoring if step.quantizing else ()
+    restoring = [x.broadcast(out.shape) for x in vectors]
     a = step.a
     if step.windows:  # an address in A is the number of a window's element
         shape = (*out.shape[:-1], k)
@@ -39,26 +38,17 @@ def lower(context: Lowering, step: Product) -> Job:
     views = [a, by_rows, out, step.a_zero or by_rows, *restoring, *step.operands]
 
     axes = shared_axes(views, range(out.ndim - 1))
-    *batch, rows = (
-        or_single(axes, len(views))
-        if not axes or not axes[-1].strides[Slot.B]
-        else axes + or_single([], len(views))
-    )
+    if not axes or axes[-1].strides[Slot.B]:  # then no axis shares one B, so there is one row
+        axes += or_single([], len(views))
+    *batch, rows = axes
     a, b, out, a_zero, *parameters = (
         x.with_axes([*x.axes, (old.shape[-1], old.strides[-1] if old.shape[-1] != 1 else 0)])
         for x, old in zip(on_axes(views, [*batch, rows]), views, strict=True)
     )
     b = b.with_axes([*b.axes[:-2], step.b.axes[-2], b.axes[-1]])
     slots = [a, b, out, a_zero if step.a_zero else None, None, None, *parameters]
-    job = Job(
-        0,
-        [],
-        tuple(x.size for x in batch),
-        rows.size,
-        n,
-        k,
-        slots if parameters or step.a_zero else slots[:3],
-    )
+    used = slots if parameters or step.a_zero else slots[:3]
+    job = Job(0, [], tuple(x.size for x in batch), rows.size, n, k, used)
     source = _describe_windows(context, step, step.windows, job) if step.windows else step.source
     if step.packing and step.packing.group:
         job.fields["job", "group"] = step.packing.group
@@ -83,9 +73,8 @@ def _problem(step: Product, job: Job, source: Source, sizes: tuple[int, int, int
     )
     assert a and b and out  # noqa: PT018
     first = Slot.PARAMETERS + (len(step.quantizing.restoring) if step.quantizing else 0)
-    operations = [Operation("restore", tuple(range(Slot.PARAMETERS, first)))] * bool(
-        step.quantizing
-    )
+    restore = Operation("restore", tuple(range(Slot.PARAMETERS, first)))
+    operations = [restore] if step.quantizing else []
     if step.finish.name != "given":
         slots = {x: slot for slot, x in enumerate(step.operands, first)}
         operations.append(Operation("formula", option=expressions.formula([step.finish], slots)))

@@ -86,9 +86,8 @@ def _substituted(first: Map, second: Map, read: View, sources: list[View]) -> Ma
         if len(first.nodes) > _MOST_CHEAP_TERMS or any(x.name not in _CHEAP for x in first.nodes):
             return None
     moving = [i for i in {*lanes, *reduced} if read.shape[i] != 1 and read.is_contiguous(i)]
-    if any(
-        x.strides[i] and not x.is_contiguous(i) and _has_rows(x) for x in sources for i in moving
-    ):
+    with_rows = filter(_has_rows, sources)
+    if any(x.strides[i] and not x.is_contiguous(i) for x in with_rows for i in moving):
         return None  # a copy transposes much faster
     views = dict(zip(first.reads, sources, strict=True))
     [value] = expressions.with_views([expressions.as_stored(first.stores[0])], views.__getitem__)

@@ -43,28 +43,19 @@ def _joined(product: Product, step: Map) -> Product | None:
     [read, *twice] = [x for x in step.reads if x.buffer is product.out.buffer]
     others = [x for x in step.reads + step.writes if x != read]
     repeats = any(size != 1 and not stride for size, stride in read.axes)
-    if (
-        twice
-        or repeats
-        or any(x.buffer is COUNTING or x.ndim > len(step.shape) for x in [read, *others])
-    ):
+    is_odd = any(x.buffer is COUNTING or x.ndim > len(step.shape) for x in [read, *others])
+    if twice or repeats or is_odd:
         return None
     traced = trace(product.out, read, others)
-    if not isinstance(traced, list) or not all(
-        x.is_contiguous() or not x.strides[-1] for x in traced
-    ):
+    if not isinstance(traced, list) or any(x.strides[-1] and not x.is_contiguous() for x in traced):
         return None
     views = dict(zip(others, traced, strict=True))
     before = expressions.as_stored(expressions.store(product.out, product.finish))
 
     def moved(x: expressions.Expr) -> expressions.Expr:
-        return (
-            x
-            if x.name != "read"
-            else before
-            if x.option == read
-            else replace(x, option=views[x.option])
-        )
+        if x.name != "read":
+            return x
+        return before if x.option == read else replace(x, option=views[x.option])
 
     [finish] = expressions.rewrite([step.stores[0].args[0]], moved)
     both = replace(

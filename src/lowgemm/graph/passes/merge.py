@@ -14,11 +14,9 @@ def merge(graph: Graph) -> None:
     """Such products become neighbours in one series, whose threads keep their quantized rows."""
     steps: list[Step] = []
     for step in graph.steps:
-        place = (
-            _partner(steps, step)
-            if isinstance(step, Product) and step.quantizing and step.fuses
-            else None
-        )
+        place = None
+        if isinstance(step, Product) and step.quantizing and step.fuses:
+            place = _partner(steps, step)
         if place is None:
             steps.append(step)
             continue
@@ -38,9 +36,8 @@ def _partner(steps: list[Step], product: Product) -> int | None:
         step = steps[place]
         if isinstance(step, Product) and step.fuses and _rows(step) == _rows(product):
             return None if memory_of(step.out) is memory_of(product.a) else place
-        if any(memory_of(x) in read | written for x in step.writes) or any(
-            memory_of(x) in written for x in step.reads
-        ):
+        overwrites = any(memory_of(x) in read | written for x in step.writes)
+        if overwrites or any(memory_of(x) in written for x in step.reads):
             break
     return None
 

@@ -68,11 +68,7 @@ class _Partition:
                 self._close(translator)
                 self._copy(node)
                 translator = Translator(self._symbols, values.__getitem__, options)
-                if (
-                    node.op != "output"
-                    and (example(node) is not None or node.all_input_nodes)
-                    and not _only_unpacks(node)
-                ):
+                if _computes(node):
                     self.fallbacks.append((name_of(node), str(reason)))
 
     def _copy(self, node: fx.Node) -> None:
@@ -85,9 +81,8 @@ class _Partition:
             if node in needed or any(user not in nodes for user in node.users):
                 needed.add(node)
                 if node not in translator.computed:
-                    needed.update(
-                        node.all_input_nodes[: 1 if node in translator.in_place else None]
-                    )
+                    inputs = node.all_input_nodes
+                    needed.update(inputs[:1] if node in translator.in_place else inputs)
         results = [x for x in nodes if x in needed and x in translator.computed]
         if results or translator.changed:
             stretch = Stretch(translator, results, self._symbols)
@@ -107,7 +102,8 @@ class _Partition:
                 self._copy(node)
 
 
-def _only_unpacks(node: fx.Node) -> bool:
-    return node.target is operator.getitem and not isinstance(
-        example(node.all_input_nodes[0]), torch.Tensor
-    )
+def _computes(node: fx.Node) -> bool:
+    """As opposed to returning the results, setting a mode or unpacking a tuple."""
+    if node.target is operator.getitem:
+        return isinstance(example(node.all_input_nodes[0]), torch.Tensor)
+    return node.op != "output" and (example(node) is not None or bool(node.all_input_nodes))

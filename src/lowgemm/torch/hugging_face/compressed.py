@@ -29,6 +29,13 @@ _STACKS = {
     "down_proj": ("down_proj", 0),
 }
 _STACKS |= {"w1": _STACKS["gate_proj"], "w3": _STACKS["up_proj"], "w2": _STACKS["down_proj"]}
+# The settings of a scheme's weights that can be read.
+_READABLE = {
+    "type": ("int",),
+    "num_bits": (4, 8),
+    "strategy": ("tensor", "channel", "group"),
+    "format": ("int-quantized", "pack-quantized"),
+}
 
 
 def read(folder: Path, stack: contextlib.ExitStack) -> Checkpoint:
@@ -67,18 +74,12 @@ def _check(folder: Path, settings: dict[str, Any]) -> None:
         raise ValueError("the model has transforms around its layers, which lowgemm does not run")
     for scheme in settings.get("config_groups", {}).values():
         weights = scheme.get("weights") or {}
-        format = scheme.get("format") or settings.get("format")
-        found = weights.get("type"), weights.get("num_bits"), weights.get("strategy"), format
-        known = (
-            ("int",),
-            (4, 8),
-            ("tensor", "channel", "group"),
-            ("int-quantized", "pack-quantized"),
-        )
-        if weights and not all(x in options for x, options in zip(found, known, strict=True)):
+        found = {name: weights.get(name) for name in _READABLE}
+        found["format"] = scheme.get("format") or settings.get("format")
+        if weights and any(x not in _READABLE[name] for name, x in found.items()):
             raise ValueError(
                 "lowgemm reads integer weights of 4 or 8 bits, with a scale for each tensor, "
-                f"channel or group; the model has {', '.join(map(str, found))}"
+                f"channel or group; the model has {', '.join(map(str, found.values()))}"
             )
 
 
@@ -102,22 +103,20 @@ def _all_groups(files: dict[str, Any], layers: list[str]) -> Groups:
 
 def _groups(files: dict[str, Any], layer: str) -> Groups:
     def part(name: str) -> Any:
-        key = f"{layer}.{name}"
-        tensor = files[key].get_tensor(key) if key in files else None
-        return (
-            tensor
-            if tensor is None
-            else (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        )
+        if (key := f"{layer}.{name}") not in files:
+            return None
+        tensor = files[key].get_tensor(key)
+        return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
 
     rows, depth = _shape(files, layer)
     packed = part("weight_packed")
     zero = part("weight_zero_point")
     # Signed values are packed with half their range added, which makes them our codes.
-    bits = 8 if packed is None or packed.shape[1] * 4 >= depth else 4
-    codes = (
-        part("weight").view(np.uint8) ^ 128 if packed is None else _unpacked(packed, bits, depth)
-    )
+    if packed is None:
+        bits, codes = 8, part("weight").view(np.uint8) ^ 128
+    else:
+        bits = 8 if packed.shape[1] * 4 >= depth else 4
+        codes = _unpacked(packed, bits, depth)
     scale = np.array(part("weight_scale"), ndmin=2)
     if zero is not None and zero.dtype == np.int32:
         zero = _unpacked(zero.T, bits, rows).T

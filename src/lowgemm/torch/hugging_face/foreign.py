@@ -69,9 +69,8 @@ def _built(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             workers.start(functools.partial(_layer, name, sources[name]), sources[name].size)
         layers = workers.results()
     for name, layer in zip(names, layers, strict=True):
-        marker = stored.marker_of(
-            {"header": np.frombuffer(layer.fingerprint(layer.as_bytes()), np.uint8)}
-        )
+        header = np.frombuffer(layer.fingerprint(layer.as_bytes()), np.uint8)
+        marker = stored.marker_of({"header": header})
         stored.loaded[marker], state[name] = layer, stored.as_tensor(marker)
     config.quantization_config = {"quant_method": stored.METHOD}
     model, notes = model_class.from_pretrained(

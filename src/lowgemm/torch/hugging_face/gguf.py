@@ -76,9 +76,8 @@ def _config(path: Path, reader: Any, architecture: str, tensors: dict[str, Any])
         found = reader.fields.get(f"{architecture}.{name}")
         return found and found.contents()
 
-    config.head_dim = (
-        field("attention.key_length") or config.hidden_size // config.num_attention_heads
-    )
+    usual_width = config.hidden_size // config.num_attention_heads
+    config.head_dim = field("attention.key_length") or usual_width
     if architecture == "qwen3moe":
         config.moe_intermediate_size = field("expert_feed_forward_length")
         config.norm_topk_prob = True

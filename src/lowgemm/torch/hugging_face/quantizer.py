@@ -74,6 +74,7 @@ class _Restoring:
             for path, module in model.named_modules(remove_duplicate=False)
             for name in choosing.weights_of(module)
         }
+        # The loader would report our other arrays as keys that the model has no place for.
         stacks = {x.split(".", 1)[-1] + ".weight" for x in self.wanted if x.endswith("_proj")}
         ignored = rf"\.({'|'.join(map(re.escape, (*saved.ARRAYS, *stacks)))})$"
         model._keys_to_ignore_on_load_unexpected = {
@@ -180,9 +181,8 @@ class Quantizer(HfQuantizer):
         return True
 
     def update_device_map(self, device_map: Any) -> Any:
-        places = (
-            {str(x) for x in device_map.values()} if isinstance(device_map, dict) else {device_map}
-        )
+        is_by_module = isinstance(device_map, dict)
+        places = {str(x) for x in device_map.values()} if is_by_module else {device_map}
         if places - {None, "cpu"} and (places != {"auto"} or torch.accelerator.is_available()):
             raise ValueError(
                 f"lowgemm loads models on the CPU, got {device_map=}; move them afterwards"
@@ -192,10 +192,10 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config: Any = self.quantization_config
         with torch.device("cpu"):  # the model is being built on the meta device
-            files = kwargs.get("checkpoint_files")
-            self._loading = (
-                _Restoring(model, files) if self._is_saved else _Quantizing(model, config)
-            )
+            if self._is_saved:
+                self._loading = _Restoring(model, kwargs.get("checkpoint_files"))
+            else:
+                self._loading = _Quantizing(model, config)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return bool(self._loading) and param_name in self._loading.wanted
