@@ -169,7 +169,17 @@ def narrow_layers(rng, m, n, k):
         assert_array_equal(routed, whole.reshape(m, 3, n)[np.arange(m), numbers])
 
 
-FAMILIES = (formats, bits, searches, convolutions, convolution_layers, attentions, narrow_layers)
+def wide_layers(rng, m, n, k):
+    """Every kernel gives the same bits, also on rows with heavy tails or none."""
+    layer = lg.Linear(values(rng, "f4", 3 * n, 5 * k))
+    x = guarded(rng, np.float32(rng.standard_normal((m, 5 * k)) ** pick(rng, (0, 1, 5))))
+    expected = layer(x)
+    for candidate in (x for x in layer.plan(x).candidates if x.supported):
+        assert_array_equal(layer.plan(x, kernel=candidate.kernel)(x), expected)
+
+
+FAMILIES = (formats, bits, searches, convolutions, convolution_layers, attentions)
+FAMILIES += (narrow_layers, wide_layers)
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda x: x.__name__)

@@ -7,7 +7,7 @@ import numpy as np
 import originals
 import pytest
 from numpy.testing import assert_array_equal
-from support import forbid_the_general_path, seeded, values
+from support import forbid_the_general_path, python, seeded, values
 
 import lowgemm as lg
 from lowgemm import reference
@@ -142,3 +142,15 @@ def test_compatible_interfaces_read_a_tensors_present_value():
             *("N", "N", "F", 1, 1, 1, 1, np.int8(a), 1, offset, a, 1, 0, 0, c.view("i4"), 1, 0)
         )
         assert c.view("i4")[0] == (10 + step) * 10
+
+
+def test_a_torch_that_is_too_old_is_named():
+    code = """
+        import torch
+        torch.Tensor.__dlpack_c_exchange_api__ = 1234  # an address, before it was a capsule
+        try:
+            lg.matmul(torch.ones(2, 2), torch.ones(2, 2))
+        except ImportError as error:
+            print(error)
+    """
+    assert f"torch {torch.__version__} is too old" in python(code)

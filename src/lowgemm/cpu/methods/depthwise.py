@@ -190,7 +190,10 @@ class DepthwiseTile(Routine):
         `limits` are the image's width, and the address of its end.
         """
         width, end = limits
-        dot, padded = self.dot, self.a.convert(f, padding.splat(channels.width))
+        # Values that are widened take fewer shuffles to interleave while they are narrow.
+        is_widened = self.a.stored.itemsize < self.a.result.itemsize and not self.a.offset
+        first = Reader.plain(self.a.stored) if is_widened else self.a
+        dot, padded = self.dot, first.convert(f, padding.splat(channels.width))
         pixels = [f.variable(padded) for _ in rows]
         with f.when(column.to(U64) < width.to(U64)):
             for pixel, row in zip(pixels, rows, strict=True):
@@ -198,9 +201,11 @@ class DepthwiseTile(Routine):
                 if count is not None:  # the next pixel may fill the spare lanes, which is quicker
                     reach = (address + channels.width * self.a.stored.itemsize).to(I64)
                     count = (reach <= end).select(channels.width, count)
-                pixel.set(self.a.load(f, address, channels.width, count))
+                pixel.set(first.load(f, address, channels.width, count))
         group = [x.get() for x in pixels] + [padded.like(0)] * (dot.group - len(rows))
-        return shuffles.split(shuffles.interleave(group, f.target.vector_bytes), dot.elements)
+        register_bytes = max(f.target.vector_bytes // (1 + is_widened), 16)
+        vectors = shuffles.split(shuffles.interleave(group, register_bytes), dot.elements)
+        return [self.a.convert(f, x) for x in vectors] if is_widened else vectors
 
 
 @dataclass(frozen=True)
