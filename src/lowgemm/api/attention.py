@@ -215,11 +215,8 @@ def _graph(kind: _Kind, has_out: bool, inputs: Inputs) -> Graph:
 
 def _array(name: str, given: Any) -> Array:
     array: Array = CPU.admitted(as_array(name, given))
-    return (
-        array.astype(np.float32)
-        if isinstance(given, list | tuple) and array.dtype.kind == "f"
-        else array
-    )
+    is_list_of_floats = isinstance(given, list | tuple) and array.dtype.kind == "f"
+    return array.astype(np.float32) if is_list_of_floats else array
 
 
 def _checked(

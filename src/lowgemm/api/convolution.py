@@ -117,11 +117,9 @@ def _adopted(
     call, _ = CPU.adopt(given._replace(a=x, b=columns, **zeros), base)
     if call.is_float and any(map(np.any, zeros.values())):
         raise TypeError("a convolution with floats takes no x_zero or w_zero")
-    return (
-        call._replace(a=call.a if sizes.is_plain_product else Windows(call.a, sizes)),
-        sizes,
-        context,
-    )
+    if not sizes.is_plain_product:
+        call = call._replace(a=Windows(call.a, sizes))
+    return call, sizes, context
 
 
 def _zero_point(name: str, given: Any, *shapes: tuple[int, ...]) -> Any:

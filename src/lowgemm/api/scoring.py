@@ -52,9 +52,9 @@ class Rows(NamedTuple):
         if formats.of(values).is_float:
             return np.asarray(np.square(values, dtype=np.float64).sum(1))
         squares = squared_norms(values, np.empty(len(values), np.int64))
-        return (
-            squares if zero is None else squares + zero * (zero * values.shape[1] - 2 * self.sums())
-        )
+        if zero is not None:
+            squares = squares + zero * (zero * values.shape[1] - 2 * self.sums())
+        return np.asarray(squares)
 
     def sums(self) -> Array:
         ones = np.ones(self.values.shape[1], np.int8)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lowgemm.cpu.binding import scratch
-from lowgemm.cpu.runtime import pool
+from lowgemm.cpu.runtime import pool, workers
 from lowgemm.model.arguments import count
 
 
@@ -22,5 +22,5 @@ def release() -> None:
 
     It never waits: workers that are in a call end when that call does.
     """
-    pool.release()
+    workers.release()
     scratch.release()

@@ -23,9 +23,9 @@ def plain(m: int, n: int, k: int, dtype: str) -> Case:
         return (lambda: (x.float() @ y.float()).half()) if widen else lambda: x @ y
 
     def numpy() -> Contender:
-        return (
-            (lambda: (a.astype("f4") @ b.astype("f4")).astype(dtype)) if is_half else lambda: a @ b
-        )
+        if is_half:
+            return lambda: (a.astype("f4") @ b.astype("f4")).astype(dtype)
+        return lambda: a @ b
 
     others: dict[str, Any] = {"numpy": numpy, "torch": lambda: torch(is_half)}
     others["onnxruntime"] = lambda: graph_peers.onnx("MatMul", {"a": a, "b": b}, "ab", dtype)

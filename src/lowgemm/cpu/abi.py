@@ -169,7 +169,7 @@ class Stop(enum.IntFlag):
 
 
 TASKS = (
-    ("run_task", c_void_p),  # a routine with the parameters of `pool.RunsTask`
+    ("run_task", c_void_p),  # a routine with the parameters of `workers.RunsTask`
     *_integers("tasks", "threads"),
     ("team", c_int64),  # as in `Launch`, or `pool.BORROWED`
     ("cancelled", c_int64),  # a `Stop`

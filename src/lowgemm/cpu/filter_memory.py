@@ -63,13 +63,11 @@ def _places(raw: bytes) -> Places:
     storage, vector = native._replace(dot=dot), round_up(count * F32.itemsize, CACHE_LINE)
     is_plain = is_first_layer(form.shape) or is_depthwise(form.shape, form.groups)
     part = storage.matrix_bytes(math.prod(window), count // form.groups)
-    body = (
-        math.prod(form.shape) * form.format.itemsize
-        if is_plain
-        else part * form.groups + dot.overrun
-    )
+    if is_plain:
+        kept, body = None, math.prod(form.shape) * form.format.itemsize
+    else:
+        kept, body = storage, part * form.groups + dot.overrun
     scale, bias, filters = (HEADER_BYTES + i * vector for i in range(3))
-    kept = None if is_plain else storage
     return Places(form, kept, dot is native.dot, scale, bias, filters, part, filters + body)
 
 
@@ -88,11 +86,9 @@ class FilterMemory:
         is_small = form.bits == 8 and bool(alike_sums(columns.T, 2).max() <= MOST_ALIKE)
         header = Header(tuple(form.numbers()), layout_of(_storage(form, is_small).dot), is_small)
         header.kind, places = short_digest(header), _places(bytes(header))
-        body = (
-            Panels.of_parts(columns, form.groups, places.storage.format).data
-            if places.storage
-            else columns
-        )
+        body = columns
+        if places.storage:
+            body = Panels.of_parts(columns, form.groups, places.storage.format).data
         data = aligned(places.nbytes, make=np.zeros)
         parts = (np.frombuffer(bytes(header), np.uint8), weights.scale, weights.bias, body)
         for start, part in zip((0, places.scale, places.bias, places.filters), parts, strict=True):

@@ -106,9 +106,9 @@ class Gpu(Backend):
             return None
         call = given._replace(b=given.b.held) if isinstance(given.b, Prepared) else given
         result = self.repeat(call, context)
-        return (
-            result if result is None or given.out is None else self.deliver(given, result, context)
-        )
+        if result is None or given.out is None:
+            return result
+        return self.deliver(given, result, context)
 
     def repeat(self, call: Call, context: Context) -> Any:
         stage = call.output

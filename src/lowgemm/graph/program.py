@@ -132,9 +132,9 @@ class Program:
         buffer = view.buffer
         if buffer.constant is not None:
             return int(buffer.constant.ctypes.data) + view.offset
-        return (
-            self._addresses[buffer] if buffer.input is None else symbol("address", buffer.input)
-        ) + view.offset
+        if buffer.input is None:
+            return self._addresses[buffer] + view.offset
+        return symbol("address", buffer.input) + view.offset
 
     def _chain(self, numbers: list[int], block: Size) -> None:
         code, rows = self._code, self.graph.steps[numbers[0]].writes[0].shape[0]

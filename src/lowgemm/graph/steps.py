@@ -54,11 +54,9 @@ class Map(Step):
         """It broadcasts the views."""
 
         def broadcast(x: Expr) -> Expr:
-            return (
-                replace(x, option=x.option.broadcast(shape, len(x.indices)))
-                if x.name in ACCESSES
-                else x
-            )
+            if x.name not in ACCESSES:
+                return x
+            return replace(x, option=x.option.broadcast(shape, len(x.indices)))
 
         return cls(shape, expressions.rewrite(stores, broadcast), tuple(reduced))
 

@@ -231,11 +231,9 @@ class Requantize(Stage):
             is_mild = (
                 abs(real).max(initial=0) < 0.99 and Range.of_values(self.zero).magnitude < 2**14
             )
-            hint = (
-                ("clamped bytes" if self.clamp else "bytes")
-                if is_mild and format.bits == 8
-                else None
-            )
+            hint = None
+            if is_mild and format.bits == 8:
+                hint = "clamped bytes" if self.clamp else "bytes"
             scaling = [
                 Operation("convert", option=F32 if even else F64),
                 Operation("multiply", ("scale",)),

@@ -53,9 +53,8 @@ class _Observer:
         def after(step: int) -> None:
             now, thread = time.perf_counter(), threading.get_ident()
             chain = program.graph.steps[step].chain  # a thread starts on one when all else is done
-            seconds[step] += (
-                now - max(ends[0], ends.get(thread, 0)) if chain else now - max(ends.values())
-            )  # type: ignore[assignment]
+            began = max(ends[0], ends.get(thread, 0)) if chain else max(ends.values())
+            seconds[step] += now - began  # type: ignore[assignment]
             ends[thread if chain else 0] = time.perf_counter()
 
         return after

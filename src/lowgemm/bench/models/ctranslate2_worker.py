@@ -57,4 +57,5 @@ def transcribe(model: Any, features: Array, count: int, end: int) -> None:
     """Its limit on the length is halved."""
     given = module("ctranslate2").StorageView.from_array(features)
     options = {"beam_size": 1, "max_length": 2 * count, "suppress_tokens": [-1, end]}
-    assert len(model.generate(given, [_WHISPER_START], **options)[0].sequences_ids[0]) == count
+    [result] = model.generate(given, [_WHISPER_START], **options)
+    assert len(result.sequences_ids[0]) == count

@@ -108,6 +108,11 @@ def _llama_cpp() -> tuple[Any, Any]:
     return library, quiet
 
 
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"llama.cpp failed with status {status}")
+
+
 class LlamaCpp:
     """Through its C interface, which has the least overhead."""
 
@@ -118,9 +123,7 @@ class LlamaCpp:
             source = _kept(f"{name}.gguf", lambda path: gguf_file.write(model, path))
             settings = c.llama_model_quantize_default_params()
             settings.ftype = getattr(c, f"LLAMA_FTYPE_MOSTLY_{kind}")
-            assert not c.llama_model_quantize(
-                source.encode(), path.encode(), ctypes.byref(settings)
-            )
+            _check(c.llama_model_quantize(source.encode(), path.encode(), ctypes.byref(settings)))
 
         path = _kept(f"{name}.{kind}.gguf", quantize)
         weights = c.llama_model_load_from_file(path.encode(), c.llama_model_default_params())
@@ -138,7 +141,7 @@ class LlamaCpp:
         c.llama_memory_clear(c.llama_get_memory(self._context), False)
         for ids in feeds:
             held = (c.llama_token * len(ids))(*ids)
-            assert not c.llama_decode(self._context, c.llama_batch_get_one(held, len(ids)))
+            _check(c.llama_decode(self._context, c.llama_batch_get_one(held, len(ids))))
             yield np.ctypeslib.as_array(c.llama_get_logits_ith(self._context, -1), (self._words,))
 
     def generate(self, prompt: list[int], count: int) -> None:

@@ -37,11 +37,8 @@ class Mask(NamedTuple):
 
     def load(self, f: Function, layout: Layout, row: Value, span: Span) -> Value:
         stride = None if layout.across == Step.UNIT else self.across
-        address = (
-            self.first
-            + row * self.down
-            + span.start * (layout.format.itemsize if stride is None else stride)
-        )
+        across = layout.format.itemsize if stride is None else stride
+        address = self.first + row * self.down + span.start * across
         values = f.load(address, layout.format, span.width, count=span.count, stride=stride)
         return values if layout.format == BOOL else f.convert(values, F32)
 

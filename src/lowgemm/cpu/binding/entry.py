@@ -19,7 +19,7 @@ from lowgemm.cpu.binding import arguments, cpython, progress, results, scratch, 
 from lowgemm.cpu.binding.arguments import Arguments
 from lowgemm.cpu.binding.cpython import Descr, NdArray, decref, incref, null, tuple_item
 from lowgemm.cpu.codegen import FLAG, POINTER, Address, Function, Ref, Routine, Target, Value
-from lowgemm.cpu.runtime import pool, system
+from lowgemm.cpu.runtime import pool, sharing, system
 from lowgemm.cpu.runtime.describe import Describe, Key, Request
 from lowgemm.cpu.runtime.job import RunJob, worth
 from lowgemm.cpu.runtime.overlap import OutIsSeparate
@@ -87,7 +87,7 @@ class Respond(Routine):
                 call.allocate_result(launch)
 
         work, workspace = worth(job, launch), call.from_context("workspace")
-        job.threads, job.team = pool.threads_for(f, launch, work), launch.team
+        job.threads, job.team = sharing.threads_for(f, launch, work), launch.team
         with scratch.lent(f, job, request, workspace, call.decline_if, call.checked):
             with progress.unlocked(f, job, self.poll, work, pays=work > 0):
                 f.run(self.run_job, job=job)

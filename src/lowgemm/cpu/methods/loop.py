@@ -152,10 +152,10 @@ class _Walk:
         if i not in place.known:
             term = self.formula[i]
             args = [self._value(place, j) for j in term.args]
-            is_access = term.name in ACCESSES
-            place.known[i] = (
-                self._access(place, term, args) if is_access else terms.compute(self.f, term, args)
-            )
+            if term.name in ACCESSES:
+                place.known[i] = self._access(place, term, args)
+            else:
+                place.known[i] = terms.compute(self.f, term, args)
         return place.known[i]
 
     def _access(self, place: _Place, term: Term, args: list[Value]) -> Value:

@@ -52,9 +52,9 @@ class PairedStreaming(Streaming):
         return winograd.Winograd.suits(each, dot) and Streaming.suits(each, dot)
 
     def layout_refusal(self, problem: Problem) -> str | None:
-        return (
-            super().layout_refusal(problem) if problem.stored == I7 else "needs a layer of 7 bits"
-        )
+        if problem.stored != I7:
+            return "needs a layer of 7 bits"
+        return super().layout_refusal(problem)
 
     def readers(self, problem: Problem) -> tuple[Reader, Reader]:
         return Reader(problem.a.format, I8, I8), Reader.plain(I8)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.abi import Launch, Stop
 from lowgemm.cpu.codegen import POINTER, Address, Function, Ref, Routine, Target, Value
 from lowgemm.cpu.program.frame import Frame, FrameRef, Instruction, Op
-from lowgemm.cpu.runtime import pool
+from lowgemm.cpu.runtime import pool, sharing, workers
 from lowgemm.cpu.runtime.job import RunJob, worth
 from lowgemm.model.formats import I64
 
@@ -16,7 +16,7 @@ FRAME_UNIT = 64  # a frame's size is a multiple of this
 
 
 @dataclass(frozen=True)
-class RunShared(pool.RunsTask):
+class RunShared(workers.RunsTask):
     """One task of a `SHARE`. Its jobs run on this thread alone, in the thread's own frame."""
 
     def emit(self, f: Function, work: Address, task: Value, thread: Value, is_first: Value) -> None:
@@ -45,7 +45,7 @@ class Execute(Routine):
 
     run_job: RunJob
     run_shared: RunShared
-    share: pool.Share
+    share: sharing.Share
 
     returns = I64
 
@@ -100,7 +100,7 @@ class Execute(Routine):
         job = frame.job
         job.run_task, job.cancelled, frame.shared = f.address_of(self.run_shared), 0, code
         job.tasks, job.threads = tasks, tasks.min(frame.threads)
-        pool.run(f, job, self.share, lambda: None)
+        sharing.run(f, job, self.share, lambda: None)
 
 
 def _arithmetic(f: Function, op: Op, x: Value, y: Value) -> Value:

@@ -13,7 +13,7 @@ from typing import Annotated
 
 from lowgemm.cpu.abi import TasksRef
 from lowgemm.cpu.codegen import Address, Function, Ref, Target, Value
-from lowgemm.cpu.runtime import pool
+from lowgemm.cpu.runtime import pool, sharing, workers
 from lowgemm.model.formats import I64
 
 
@@ -28,18 +28,18 @@ class _Loan(Structure):
 class _TakePart(pool.UsesPool):
     """What each thread of the team does. The caller runs the list, and the others serve it."""
 
-    work: pool.Work
+    work: workers.Work
 
     def emit(self, f: Function, loan: Annotated[Ref, _Loan]) -> None:
         members = pool.ref(f).borrowed
         with f.when(pool.this_thread(f).eq(loan.caller)):
             loan.result = f.call_address(loan.routine, I64, loan.work, loan.argument)
             with f.loop(1, loan.threads) as index:
-                pool.signal(f, members[index], pool.State.DISMISSED)
+                workers.signal(f, members[index], pool.State.DISMISSED)
             f.ret()
         index = f.atomic("add", loan.field("arrived").address, 1) + 1
         with f.when(index < loan.threads):
-            pool.serve(f, self.work, members[index])
+            workers.serve(f, self.work, members[index])
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ class Borrow(pool.UsesPool):
     """Returns `routine(work, argument)`, whose jobs use `work.team` and at most `threads`."""
 
     take_part: _TakePart
-    dismiss: pool.Dismiss
+    dismiss: workers.Dismiss
 
     returns = I64
 
     @classmethod
     def of(cls, target: Target) -> Borrow:
-        return cls(target, _TakePart(target, pool.Work(target)), pool.Dismiss(target))
+        return cls(target, _TakePart(target, workers.Work(target)), workers.Dismiss(target))
 
     def emit(
         self, f: Function, work: TasksRef, threads: Value, routine: Address, argument: Address
@@ -62,12 +62,12 @@ class Borrow(pool.UsesPool):
         with f.when(team.ne(0) & (threads > 1)), f.when(pool.reserve(f)):
             with f.block() as give_up_if:
                 with f.loop(1, threads) as index:
-                    pool.prepare(f, pool.ref(f).borrowed[index], index, give_up_if)
+                    workers.prepare(f, pool.ref(f).borrowed[index], index, give_up_if)
                 loan, work.team = Ref.on_stack(f, _Loan), pool.BORROWED
                 loan.routine, loan.work, loan.argument = routine, work.address, argument
                 loan.caller, loan.threads, loan.arrived = pool.this_thread(f), threads, 0
-                pool.on_whole_team(f, team, f.address_of(self.take_part), loan)
-                pool.vacate(f, in_use, self.dismiss)
+                sharing.on_whole_team(f, team, f.address_of(self.take_part), loan)
+                workers.vacate(f, in_use, self.dismiss)
                 f.ret(loan.result)
-            pool.vacate(f, in_use, self.dismiss)
+            workers.vacate(f, in_use, self.dismiss)
         f.ret(f.call_address(routine, I64, work.address, argument))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lowgemm.cpu.abi import JobRef, Launch, Pass
 from lowgemm.cpu.codegen import Function, Ref, Routine, Target, Value
-from lowgemm.cpu.runtime import pool, tasks
+from lowgemm.cpu.runtime import pool, sharing, tasks
 from lowgemm.model.formats import F64, I64
 from lowgemm.model.geometry import Slot
 from lowgemm.model.problem import TRANSPOSED_SLOTS
@@ -27,11 +27,11 @@ class RunJob(Routine):
     """
 
     run_task: tasks.RunTask
-    share: pool.Share
+    share: sharing.Share
 
     @classmethod
     def of(cls, target: Target) -> RunJob:
-        return cls(target, tasks.RunTask(target), pool.Share.of(target))
+        return cls(target, tasks.RunTask(target), sharing.Share.of(target))
 
     def imports(self) -> dict[str, int]:
         return pool.imports()
@@ -45,7 +45,7 @@ class RunJob(Routine):
             leave_if(job.current.eq(0) | job.cancelled.ne(0))
             with f.when(Ref(f, job.current, Pass).transposed.ne(job.transposed)):
                 _transpose(f, job)
-            pool.run(f, job, self.share, lambda: tasks.divide(f, job))
+            sharing.run(f, job, self.share, lambda: tasks.divide(f, job))
             job.threads = threads
             number.set(number + 1)
 

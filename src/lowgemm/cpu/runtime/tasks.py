@@ -8,7 +8,7 @@ from lowgemm.cpu.abi import Block, Job, Notes, Pass
 from lowgemm.cpu.codegen import Address, Function, Ref, Value
 from lowgemm.cpu.codegen.float_mode import standard_floats
 from lowgemm.cpu.methods.driver import Driver
-from lowgemm.cpu.runtime.pool import RunsTask
+from lowgemm.cpu.runtime.workers import RunsTask
 from lowgemm.model.formats import I64
 
 _LEAST_ROWS = 24  # of a block, unless threads would otherwise be idle

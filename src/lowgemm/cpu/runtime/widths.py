@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from lowgemm.cpu.abi import TASKS, Buffer, JobRef, Kind, Launch, Tasks
 from lowgemm.cpu.codegen import Address, Function, Ref, Routine, Value
 from lowgemm.cpu.operands import scan
-from lowgemm.cpu.runtime import pool
+from lowgemm.cpu.runtime import pool, sharing, workers
 from lowgemm.cpu.runtime.describe import RequestRef, extent
 from lowgemm.model.formats import I64
 from lowgemm.model.geometry import Slot
@@ -43,7 +43,7 @@ def _distinct(buffer: Ref, axis: Value) -> tuple[Value, Value]:
 
 
 @dataclass(frozen=True)
-class ScanPart(pool.RunsTask):
+class ScanPart(workers.RunsTask):
     def emit(self, f: Function, work: Address, task: Value, thread: Value, is_first: Value) -> None:
         job = Ref(f, work, Scanning)
         # One thread goes backwards, which leaves in its cache what the kernel reads first.
@@ -77,7 +77,7 @@ class MeasureWidths(Routine):
     """Returns them as `Launch.widths` has them, for the slots that the job's launch measures."""
 
     scan_part: ScanPart
-    share: pool.Share
+    share: sharing.Share
 
     returns = I64
 
@@ -114,8 +114,8 @@ class MeasureWidths(Routine):
             job.per_task = (worth > 0).select(_GLANCE, job.total)
             f.run_at(job.run_task, ScanPart, work=job, task=0, thread=0, is_first=1)
             with f.when((worth > 0) & (job.flags & scan.SETTLED).eq(0)):
-                job.threads = pool.threads_for(f, launch, worth)
-                pool.run(f, job, self.share, divide)
+                job.threads = sharing.threads_for(f, launch, worth)
+                sharing.run(f, job, self.share, divide)
         whole.cancelled, whole.polled = job.cancelled, job.polled
         width: Value = job.bits | (job.flags & scan.NEGATIVE)
         return width

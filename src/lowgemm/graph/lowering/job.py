@@ -56,11 +56,9 @@ class Lowering:
     planned: list[tuple[Problem, tuple[Candidate, ...]]] | None = None
 
     def likely(self, size: Size) -> int:
-        return (
-            size
-            if isinstance(size, int)
-            else evaluate(size, lambda x: _IN_CHAIN.get(x.name) or self.example(x))
-        )
+        if isinstance(size, int):
+            return size
+        return evaluate(size, lambda x: _IN_CHAIN.get(x.name) or self.example(x))
 
     def at_most(self, size: Size) -> int:
         """A power of two, which the program then checks."""

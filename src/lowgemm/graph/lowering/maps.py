@@ -97,9 +97,9 @@ def lower(context: Lowering, step: Map) -> Job:
 
 
 def _step(view: View, stride: Size) -> Step:
-    return (
-        Step.NONE if not stride else Step.UNIT if stride == view.format.itemsize else Step.STRIDED
-    )
+    if not stride:
+        return Step.NONE
+    return Step.UNIT if stride == view.format.itemsize else Step.STRIDED
 
 
 @functools.lru_cache(maxsize=256)

@@ -136,25 +136,23 @@ def _pow(_: Translator, out: View, input: Any, exponent: Any) -> Expr:
     )
     require(abs(exponent) in (0.5, 1, 2, 3), "is not implemented for its exponent")
     x = operand(input, out.format)
-    x = (
-        x.apply("sqrt")
-        if abs(exponent) == 0.5
-        else functools.reduce(Expr.__mul__, [x] * int(abs(exponent)))
-    )
+    if abs(exponent) == 0.5:
+        x = x.apply("sqrt")
+    else:
+        x = functools.reduce(Expr.__mul__, [x] * int(abs(exponent)))
     return x if exponent > 0 else x.inverse()
 
 
 def _compare(
     formula: Callable[[Expr, Expr], Expr], _: Translator, out: View, input: Any, other: Any
 ) -> Expr:
-    like: Any = (
-        torch.empty([1] * x.ndim, dtype=getattr(torch, x.format.name), device="meta")
-        if isinstance(x, View)
-        else 2
-        if isinstance(x, Symbolic)
-        else x
-        for x in (input, other)
-    )
+
+    def stand_in(x: Any) -> Any:
+        if isinstance(x, View):
+            return torch.empty([1] * x.ndim, dtype=getattr(torch, x.format.name), device="meta")
+        return 2 if isinstance(x, Symbolic) else x
+
+    like = map(stand_in, (input, other))
     format = formats.find(torch.result_type(*like))
     assert format
     # torch rounds a number to a narrow float before it compares.

@@ -104,13 +104,8 @@ def _reduce(
     for axis in () if keepdim else axes:
         out = out.insert(axis)
     count = norms.count_of(input, axes)
-    value = (
-        norms.total(x, count)
-        if name == "sum"
-        else norms.mean(x, count)
-        if name == "mean"
-        else x.apply(name)
-    )
+    adding = {"sum": norms.total, "mean": norms.mean}.get(name)
+    value = adding(x, count) if adding else x.apply(name)
     t.graph.add(Map.of(input.shape, store(out, value), reduced=axes))
 
 

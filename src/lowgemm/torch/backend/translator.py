@@ -255,11 +255,8 @@ class Translator:
     def view(self, node: fx.Node) -> View:
         cell, tensor = self._cell(node), example(node)
         layout = self._layout(tensor, cell.buffer)
-        offset = (
-            0
-            if cell.start is tensor.storage_offset()
-            else self.size(tensor.storage_offset() - cell.start)
-        )
+        start = tensor.storage_offset()
+        offset = 0 if cell.start is start else self.size(start - cell.start)
         return layout._replace(offset=offset * layout.format.itemsize)
 
     def _layout(self, tensor: Tensor, buffer: Buffer) -> View:
