@@ -231,3 +231,23 @@ def test_torchs_own_transformer_layer_keeps_its_quantized_layers():
     assert_near(lt.compile(model)(x), expected, 0.03)
     assert sum("lowgemm.linear" in step.operators for step in lt.explain(model, x)) == 2
     assert "lowgemm.floats" not in lt.explain(model, x).fallbacks
+
+
+def test_hooks_count_whenever_they_are_added_or_removed():
+    model = lt.compile(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Tanh()).eval())
+    x, seen = torch.randn(4, 64), []
+    with model[1].register_forward_hook(lambda module, inputs, output: output * 0):
+        assert not model(x).any()
+    plain = model(x)
+    assert plain.any()
+    outer = model.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert model(x) is seen[0]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+    outer.remove()
+    with model[2].register_forward_hook(lambda module, inputs, output: output * 2):
+        assert torch.allclose(model(x), plain * 2)
+    assert torch.equal(model(x), plain)
+    with model[1].register_forward_pre_hook(lambda module, inputs: inputs[0] * 0):
+        assert not model(x).any()
+    assert torch.equal(model(x), plain)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lowgemm.torch import generating
 from lowgemm.torch.choosing import as_list
@@ -69,6 +70,9 @@ def _entry_points(model: nn.Module) -> Iterator[nn.Module]:
 
 
 class Compiled(Wrapper):
+    _next_hook = 0  # torch numbers all hooks, so while this is the next, none has been added
+    _guards_hooks = False
+
     def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
         super().__init__(module, "forward")
         self._options = options
@@ -82,6 +86,9 @@ class Compiled(Wrapper):
         traced = torch.compile(  # type: ignore[call-overload]
             call, backend=backend, options=self._options or None, recompile_limit=_MOST_GRAPHS
         )
+        self._next_hook = RemovableHandle.next_id
+        if self._guards_hooks:
+            traced = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)(traced)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -98,7 +105,21 @@ class Compiled(Wrapper):
                 return self.__wrapped__(*args, **kwargs)
             with torch.no_grad():
                 return self(*args, **kwargs)
+        if self._next_hook != RemovableHandle.next_id and not self._guards_hooks:
+            self._notice_hooks()
         return self._traced(args, kwargs)
+
+    def _notice_hooks(self) -> None:
+        """Dynamo overlooks a module's first hook, unless it is told to look on every call.
+
+        That takes time, so it is told only once a hook has come after tracing.
+        """
+        first, self._next_hook = self._next_hook, RemovableHandle.next_id
+        inner = (x for x in self._module.modules() if x is not self._module)
+        numbers = (number for x in inner for number in (*x._forward_pre_hooks, *x._forward_hooks))
+        if "_traced" in vars(self) and any(number >= first for number in numbers):
+            self._guards_hooks = True
+            vars(self).pop("_traced", None)
 
 
 def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
