@@ -191,8 +191,11 @@ class Tile(Routine):
             starts = [f.load(x, I32, dot.lanes) * t.weight.to(I32) for x in addresses]
         finished = self.products(f, t, onward, height, starts)
         results = [(t.sums + t.sums_stride * i, vectors) for i, vectors in enumerate(finished)]
-        for adding in f.either(t.add.ne(0)):
-            store_sums(f, results, adding, t.columns - (width - 1) * dot.lanes)
+        count = t.columns - (width - 1) * dot.lanes
+        # Short stores branch where masks are slow, so a whole tile asks once for all its rows.
+        for is_whole in f.either(count >= dot.lanes) if f.target.maskable_bytes > 1 else [False]:
+            for adding in f.either(t.add.ne(0)):
+                store_sums(f, results, adding, None if is_whole else count)
 
     def products(
         self, f: Function, t: TileCall, onward: Onward, height: int, starts: list[Value]
