@@ -31,6 +31,7 @@ from lowgemm.cpu.operands.fitting_groups import FitGroups
 from lowgemm.cpu.operands.rounding_weights import RoundRows, SumColumns, SumRows
 from lowgemm.cpu.operands.scan import Scan
 from lowgemm.cpu.program.execute import Execute
+from lowgemm.cpu.runtime.borrowing import Borrow
 from lowgemm.model.epilogue import Source, Window
 from lowgemm.model.formats import F16, I8, I64
 from lowgemm.model.ranges import Range
@@ -249,8 +250,9 @@ def test_other_systems_need_no_symbol_that_we_do_not_supply(triple, name):
             if is_offered(name, x, method) or (method is Depthwise and not each.dots[0].tiled_only)
         ]
     if each.name == "portable":
+        parts = Execute.of(each.target), progress.Poll(each.target), Borrow.of(each.target)
         routines += [
-            programs.RunProgram(each.target, Execute.of(each.target), progress.Poll(each.target)),
+            programs.RunProgram(each.target, *parts),
             entry.Entry.of(each.target),
             tensors.ReadTensor(each.target),
             flat_buffers.AsMatrix(each.target),
