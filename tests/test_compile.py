@@ -233,6 +233,7 @@ def test_torchs_own_transformer_layer_keeps_its_quantized_layers():
     assert "lowgemm.floats" not in lt.explain(model, x).fallbacks
 
 
+@pytest.mark.thorough
 def test_hooks_count_whenever_they_are_added_or_removed():
     model = lt.compile(nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Tanh()).eval())
     x, seen = torch.randn(4, 64), []

@@ -144,6 +144,7 @@ def test_compatible_interfaces_read_a_tensors_present_value():
         assert c.view("i4")[0] == (10 + step) * 10
 
 
+@pytest.mark.thorough
 def test_a_torch_that_is_too_old_is_named():
     code = """
         import torch
